@@ -1,0 +1,1 @@
+"""Triton kernels on ggml's packed blocks, and their host-side counterparts."""

@@ -1,0 +1,1 @@
+"""Memory arithmetic that needs neither a GPU nor weights."""

@@ -1,0 +1,1 @@
+"""Strata: a vLLM plugin that serves mixture-of-experts models larger than VRAM."""
