@@ -1,0 +1,138 @@
+"""A client for vLLM's OpenAI completions endpoint: token ids in and out, always greedy."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import httpx
+
+Logprobs = dict[int, float]  # at one position, by token id
+
+
+class EndpointError(RuntimeError):
+    """The server could not be reached, or refused or broke off a request."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]
+    text: str
+    logprobs: list[Logprobs]  # one for each token of the reply, if asked for
+    prompt_logprobs: list[Logprobs]  # item i predicts prompt token i and includes it; item 0 is empty
+
+
+@dataclass(frozen=True)
+class TimedCompletion:
+    tokens: list[int]
+    sent_at: float
+    arrivals: list[float]  # time.perf_counter() for each token; the tokens of one chunk share it
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.arrivals[0] - self.sent_at
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens per second from the first chunk to the last."""
+        first, last = self.arrivals[0], self.arrivals[-1]
+        if first == last:
+            raise EndpointError("The reply came in one chunk, so its decoding cannot be timed.")
+        return sum(arrival > first for arrival in self.arrivals) / (last - first)
+
+
+class Endpoint:
+    """Threads may share one. Replies ignore EOS; `extra` arguments go into the request's body."""
+
+    def __init__(self, url: str, timeout: float = 900.0) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._client = httpx.Client(base_url=self.url, timeout=timeout, trust_env=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    @cached_property
+    def model(self) -> str:
+        return self.call("/v1/models")["data"][0]["id"]
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """POST `body`, or GET if there is none, and return the reply's JSON."""
+        with self._open(path, body) as response:
+            return json.loads(response.read())
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.call("/tokenize", {"model": self.model, "prompt": text, "add_special_tokens": True})["tokens"]
+
+    def complete(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        *,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        **extra: Any,
+    ) -> Completion:
+        body = self._body(prompt, max_tokens, logprobs=logprobs, prompt_logprobs=prompt_logprobs, **extra)
+        choice = self.call("/v1/completions", body)["choices"][0]
+        steps = choice["logprobs"]["top_logprobs"] if logprobs is not None else []
+        positions = choice["prompt_logprobs"] if prompt_logprobs is not None else []
+        return Completion(
+            choice["token_ids"],
+            choice["text"],
+            [{int(token.removeprefix("token_id:")): value for token, value in step.items()} for step in steps],
+            [{int(token): entry["logprob"] for token, entry in (position or {}).items()} for position in positions],
+        )
+
+    def stream(self, prompt: Sequence[int], max_tokens: int, **extra: Any) -> TimedCompletion:
+        body = self._body(prompt, max_tokens, stream=True, **extra)
+        tokens: list[int] = []
+        arrivals: list[float] = []
+        sent_at = time.perf_counter()
+        with self._open("/v1/completions", body) as response:
+            for line in response.iter_lines():
+                now = time.perf_counter()
+                if not line.startswith("data: {"):
+                    continue
+                chunk = json.loads(line.removeprefix("data: "))
+                if "error" in chunk:
+                    raise EndpointError(f"{self.url} broke off its reply: {chunk['error']}")
+                for choice in chunk["choices"]:
+                    tokens += choice["token_ids"]
+                    arrivals += [now] * len(choice["token_ids"])
+        if not tokens:
+            raise EndpointError(f"{self.url} sent no tokens.")
+        return TimedCompletion(tokens, sent_at, arrivals)
+
+    def stream_together(self, prompts: Sequence[Sequence[int]], max_tokens: int, **extra: Any) -> list[TimedCompletion]:
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda prompt: self.stream(prompt, max_tokens, **extra), prompts))
+
+    def _body(self, prompt: Sequence[int], max_tokens: int, **extra: Any) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "prompt": list(prompt),
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            **extra,
+        }
+
+    @contextmanager
+    def _open(self, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
+        try:
+            with self._client.stream("GET" if body is None else "POST", path, json=body) as response:
+                if not response.is_success:
+                    reason = response.read().decode(errors="replace")
+                    raise EndpointError(f"{self.url}{path} answered {response.status_code}: {reason}")
+                yield response
+        except httpx.TransportError as error:
+            raise EndpointError(f"{self.url}{path}: {error!r}") from error
