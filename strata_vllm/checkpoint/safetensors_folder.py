@@ -1,0 +1,118 @@
+"""A folder of safetensors, checked and sized from the files' headers."""
+
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from strata_vllm.checkpoint.description import Checkpoint
+from strata_vllm.checkpoint.hf_config import USE_UNQUANTIZED, num_experts, read_config, read_json
+from strata_vllm.errors import StrataError
+from strata_vllm.gguf.header import DOWNLOAD_AGAIN
+from strata_vllm.gguf.quoting import quote, quote_all
+from strata_vllm.gguf.shards import require_shards, shard_names
+
+_INDEX = "model.safetensors.index.json"
+_BYTES_PER_WEIGHT = 2  # F32 files are loaded as 16-bit too
+_UNQUANTIZED = ("BF16", "F16", "F32", "I64")  # the last for buffers
+
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
+_EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(?:input|output)_linear\.")
+_NOT_IN_VRAM = re.compile(r"(?:^|\.)(?:mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|ngram_embedding)\.")
+# The field with the experts' width, for the models that have three such matrices per expert.
+_WIDTH_FIELDS = {
+    "granitemoe": "intermediate_size",
+    "qwen3_moe": "moe_intermediate_size",
+    "qwen3_5_moe_text": "moe_intermediate_size",
+    "qwen4_exp_text": "moe_intermediate_size",
+}
+
+
+def describe_safetensors(folder: Path) -> Checkpoint:
+    config = read_config(folder, folder)
+    sizes = _read_sizes(folder)
+    is_tied = config.get("tie_word_embeddings", not any("lm_head." in name for name in sizes))
+    skipped = "lm_head.weight" if is_tied else "embed_tokens.weight"
+    experts: Counter[int] = Counter()
+    num_dense = 0
+    for name, size in sizes.items():
+        layer = int(match[1]) if (match := _LAYER.search(name)) else -1
+        if _NOT_IN_VRAM.search(name) or name.endswith(skipped) or layer >= config["num_hidden_layers"]:
+            continue  # some models number their MTP block as one more layer
+        if _EXPERT.search(name):
+            experts[layer] += size
+        else:
+            num_dense += size
+    _check_experts(folder, config, experts)
+    return Checkpoint(
+        path=folder,
+        gguf=None,
+        config=config,
+        expert_bytes=_BYTES_PER_WEIGHT * experts.total(),
+        dense_bytes=_BYTES_PER_WEIGHT * num_dense,
+        largest_layer_expert_bytes=_BYTES_PER_WEIGHT * max(experts.values()),
+    )
+
+
+def weight_files(folder: Path, names: list[str], place: object) -> list[str]:
+    """Which of the folder's files make the model. An index rules out spare copies of the weights."""
+    if _INDEX in names:
+        files = sorted(set(_weight_map(folder).values()))
+    else:
+        files = sorted({shard for name in names if name.endswith(".safetensors") for shard in shard_names(name)})
+    require_shards(files, set(names).__contains__, place)
+    return files
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    files = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(isinstance(file, str) for file in files.values()):
+        raise StrataError(f"{folder / _INDEX} has no weight_map from tensors to files. {DOWNLOAD_AGAIN}")
+    return files
+
+
+def _read_sizes(folder: Path) -> dict[str, int]:
+    """The number of weights in each tensor."""
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    sizes: dict[str, int] = {}
+    for file in weight_files(folder, names, folder):
+        sizes |= _read_header(folder / file)
+    if _INDEX in names and (missing := [name for name in _weight_map(folder) if name not in sizes]):
+        raise StrataError(f"{folder} lacks tensors that its index lists: {quote_all(missing)}. {DOWNLOAD_AGAIN}")
+    return sizes
+
+
+def _read_header(path: Path) -> dict[str, int]:
+    try:
+        with safe_open(path, "numpy") as file:  # it checks the header against the file's length
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    except (SafetensorError, OSError) as error:
+        raise StrataError(f"{path} is truncated or unreadable: {quote(str(error))}. {DOWNLOAD_AGAIN}") from error
+    for name, tensor in slices.items():
+        # Small integer tables, such as a hash router's, are not quantized weights.
+        if tensor.get_dtype() not in _UNQUANTIZED and (name.endswith("weight") or _EXPERT.search(name)):
+            raise StrataError(
+                f"{path} is quantized in a format that Strata lacks: tensor {quote(name)} is {tensor.get_dtype()}. "
+                f"{USE_UNQUANTIZED}"
+            )
+    return {name: math.prod(tensor.get_shape()) for name, tensor in slices.items()}
+
+
+def _check_experts(folder: Path, config: dict[str, Any], experts: Counter[int]) -> None:
+    """vLLM notices a dense weight that was never loaded, but not a part of a layer's experts."""
+    if not experts:
+        raise StrataError(f"{folder} holds no routed experts that Strata recognises. Give a whole model's folder.")
+    width = config.get(_WIDTH_FIELDS.get(str(config.get("model_type")), ""))
+    if type(width) is not int:
+        return
+    expected = 3 * num_experts(config) * width * config["hidden_size"]
+    has_dense_layers = config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1
+    for layer in experts if has_dense_layers else range(config["num_hidden_layers"]):
+        if experts[layer] != expected:
+            raise StrataError(
+                f"{folder}: layer {layer}'s experts have {experts[layer]:,} weights, but config.json implies "
+                f"{expected:,}. {DOWNLOAD_AGAIN}"
+            )

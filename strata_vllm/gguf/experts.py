@@ -1,0 +1,56 @@
+"""Where each routed expert's packed matrices lie in the model's files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from strata_kernels.quant_types import QuantType
+from strata_vllm.gguf.header import FileTensor
+from strata_vllm.gguf.inventory import Inventory
+
+
+@dataclass(frozen=True)
+class ExpertMatrices:
+    """One projection of a layer's experts. Expert e's matrix is the `matrix_bytes` at `offset + e * stride`."""
+
+    path: Path
+    offset: int
+    stride: int
+    num_experts: int
+    rows: int
+    columns: int
+    qtype: QuantType
+
+    @property
+    def matrix_bytes(self) -> int:
+        return self.qtype.num_bytes(self.rows * self.columns)
+
+
+@dataclass(frozen=True)
+class LayerExperts:
+    gate: ExpertMatrices
+    up: ExpertMatrices
+    down: ExpertMatrices
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(matrices.num_experts * matrices.matrix_bytes for matrices in (self.gate, self.up, self.down))
+
+
+def take_experts(inventory: Inventory, layer: int, num_experts: int, width: int, hidden: int) -> LayerExperts:
+    def take(name: str, rows: int, columns: int) -> FileTensor:
+        return inventory.take(f"blk.{layer}.ffn_{name}_exps.weight", (num_experts, rows, columns))
+
+    if f"blk.{layer}.ffn_gate_up_exps.weight" in inventory:
+        fused = take("gate_up", 2 * width, hidden)
+        gate, up = _matrices(fused, width), _matrices(fused, width, first_row=width)
+    else:
+        gate, up = _matrices(take("gate", width, hidden), width), _matrices(take("up", width, hidden), width)
+    return LayerExperts(gate, up, _matrices(take("down", hidden, width), hidden))
+
+
+def _matrices(tensor: FileTensor, rows: int, first_row: int = 0) -> ExpertMatrices:
+    num_experts, _, columns = tensor.shape
+    offset = tensor.offset + tensor.qtype.num_bytes(first_row * columns)
+    return ExpertMatrices(
+        tensor.path, offset, tensor.num_bytes // num_experts, num_experts, rows, columns, tensor.qtype
+    )

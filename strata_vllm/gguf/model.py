@@ -1,0 +1,87 @@
+"""A whole GGUF model, checked from its headers alone."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from strata_vllm.errors import StrataError
+from strata_vllm.gguf.config import Config, build_config, read_architecture
+from strata_vllm.gguf.dense import take_dense
+from strata_vllm.gguf.experts import LayerExperts, take_experts
+from strata_vllm.gguf.folder import generation_config, write_folder
+from strata_vllm.gguf.header import FileTensor
+from strata_vllm.gguf.inventory import Inventory
+from strata_vllm.gguf.metadata import Metadata
+from strata_vllm.gguf.ngram import ngram_buffers, take_ngram_table
+from strata_vllm.gguf.shards import NGRAM_TABLE, read_shards
+from strata_vllm.gguf.tokenizer import Vocabulary, read_vocabulary
+from strata_vllm.gguf.weights import Weight
+
+
+@dataclass(frozen=True, eq=False)
+class GgufModel:
+    architecture: str
+    paths: tuple[Path, ...]
+    metadata: dict[str, Any] = field(repr=False)
+    config: Config = field(repr=False)  # config.json for the text-only class
+    generation_config: Config = field(repr=False)
+    vocabulary: Vocabulary = field(repr=False)
+    dense: dict[str, Weight] = field(repr=False)  # by HF parameter name
+    buffers: dict[str, torch.Tensor] = field(repr=False)  # int64, by HF name
+    experts: dict[int, LayerExperts] = field(repr=False)  # by layer
+    ngram_table: FileTensor | None = field(repr=False)
+    mtp: dict[str, FileTensor] = field(repr=False)  # the draft blocks, by GGUF name, with nothing undone
+
+    def write_model_folder(self, state_dir: Path) -> Path:
+        """A Hugging Face folder with everything but weights. Models with equal contents share one."""
+        return write_folder(state_dir, self.config, self.generation_config, self.vocabulary)
+
+
+def open_gguf(path: Path | str) -> GgufModel:
+    """Open the model that `path` is, or is any shard of. Raises StrataError if Strata cannot serve it."""
+    shards = read_shards(Path(path))
+    metadata = Metadata(shards.paths[0], shards.metadata)
+    architecture = read_architecture(metadata)
+    _refuse_companion(metadata.path, shards.tensors)
+    vocabulary = read_vocabulary(metadata)
+    config = {
+        **{f"{role}_token_id": vocabulary.role_ids.get(role) for role in ("bos", "eos")},
+        **build_config(architecture, metadata, len(vocabulary.tokens), is_tied="output.weight" not in shards.tensors),
+    }
+
+    keys, inventory = metadata.under(architecture), Inventory(metadata.path, shards.tensors)
+    num_layers, has_table = config["num_hidden_layers"], bool(config.get("ple_layer_ids"))
+    width = config.get("moe_intermediate_size") or config["intermediate_size"]
+    model = GgufModel(
+        architecture=architecture,
+        paths=shards.paths,
+        metadata=shards.metadata,
+        config=config,
+        generation_config=generation_config(metadata, config, vocabulary),
+        vocabulary=vocabulary,
+        dense=take_dense(inventory, architecture, config),
+        buffers=ngram_buffers(keys) if has_table else {},
+        experts={
+            layer: take_experts(inventory, layer, keys.integer("expert_count"), width, config["hidden_size"])
+            for layer in range(num_layers)
+        },
+        ngram_table=take_ngram_table(inventory, keys) if has_table else None,
+        mtp=inventory.take_prefixed(tuple(f"blk.{i}." for i in range(num_layers, keys.integer("block_count")))),
+    )
+    inventory.check_empty()
+    return model
+
+
+def _refuse_companion(path: Path, tensors: dict[str, FileTensor]) -> None:
+    """Files that are published beside a model and share its architecture."""
+    if list(tensors) == [NGRAM_TABLE]:
+        raise StrataError(f"{path} holds only an n-gram table (--ple-only). Give a model that includes its table.")
+    if any(".nextn." in name for name in tensors) and not any(name.startswith("blk.0.") for name in tensors):
+        raise StrataError(f"{path} holds only an MTP draft block, not a model. Give the model's own file.")
+    if any(name.startswith("ple_ngram_embd.") for name in tensors):
+        raise StrataError(
+            f"{path} stores its n-gram table as ple_ngram_embd.*, as only forks of llama.cpp do. "
+            "Use a file made by upstream llama.cpp."
+        )
