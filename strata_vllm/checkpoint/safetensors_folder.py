@@ -21,7 +21,7 @@ _UNQUANTIZED = ("BF16", "F16", "F32", "I64")  # the last for buffers
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 _EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(?:input|output)_linear\.")
-_NOT_IN_VRAM = re.compile(r"(?:^|\.)(?:mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|ngram_embedding)\.")
+_NOT_IN_VRAM = re.compile(r"(?:^|\.)(?:mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|ple_embedding)\.")
 # The field with the experts' width, for the models that have three such matrices per expert.
 _WIDTH_FIELDS = {
     "granitemoe": "intermediate_size",

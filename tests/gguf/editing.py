@@ -1,0 +1,74 @@
+"""Changed copies of a GGUF file, read and written by the gguf package, so that our reader is not its own witness."""
+
+import copy
+from dataclasses import dataclass
+from functools import cache
+
+import gguf
+import numpy as np
+
+from tests.support.tiny_models import tiny_model
+
+Kind = gguf.GGUFValueType
+
+
+@dataclass
+class Draft:
+    keys: dict  # name: (value, type[, item type])
+    tensors: dict  # name: (array, with rows of bytes unless it is of floats; ggml type)
+
+    @property
+    def architecture(self):
+        return self.keys["general.architecture"][0]
+
+    def set(self, key, value, *kinds):
+        """`key` may start with "{arch}". Its type stays as it is unless one is given."""
+        key = key.format(arch=self.architecture)
+        self.keys[key] = (value, *(kinds or self.keys[key][1:]))
+        return self
+
+    def drop(self, *names):
+        for name in names:
+            name = name.format(arch=self.architecture)
+            del (self.keys if name in self.keys else self.tensors)[name]
+        return self
+
+    def add(self, name, *shape):
+        self.tensors[name] = np.zeros(shape, np.float32), gguf.GGMLQuantizationType.F32
+        return self
+
+    def keep(self, is_kept):
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if is_kept(name)}
+        return self
+
+    def write(self, path, alignment=None, **splitting):
+        writer = gguf.GGUFWriter(path, self.architecture, **splitting)
+        if alignment:
+            writer.add_custom_alignment(alignment)
+        for key, (value, *kinds) in self.keys.items():
+            if key != "general.architecture":
+                writer.add_key_value(key, value, *kinds)
+        for name, (data, kind) in self.tensors.items():
+            writer.add_tensor(name, data, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+    def write_shards(self, folder, stem="m", max_tensors=20, **options):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.write(folder / f"{stem}.gguf", split_max_tensors=max_tensors, **options)
+        return sorted(folder.glob(f"{stem}-0*.gguf"))
+
+
+@cache
+def _read(path):
+    reader = gguf.GGUFReader(path)
+    keys = {name: (field.contents(), *field.types) for name, field in reader.fields.items() if name[:5] != "GGUF."}
+    return Draft(keys, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors})
+
+
+def draft(architecture):
+    original = _read(tiny_model(architecture).gguf)
+    return Draft(copy.deepcopy(original.keys), dict(original.tensors))
