@@ -1,0 +1,33 @@
+import itertools
+
+import pytest
+
+from benchmarks.endpoint import TimedCompletion
+from benchmarks.speed import find_misstep, fresh_prompts
+
+
+def test_a_reply_must_continue_its_prompt_to_the_end():
+    prompt = range(100, 104)
+    assert find_misstep(prompt, [104, 105, 106], 3) is None
+    assert "token 1 of the reply is 9, not 105" in find_misstep(prompt, [104, 9, 106], 3)
+    assert "token 0" in find_misstep(prompt, [105, 106, 107], 3)
+    assert "2 tokens, not 3" in find_misstep(prompt, [104, 105], 3)
+
+
+def test_requests_share_no_ids_and_stay_in_the_lower_half():
+    prompts = fresh_prompts([(256, 512)] * 4, vocab=32768)
+    assert [len(prompt) for prompt in prompts] == [256] * 4
+    assert prompts[0].start >= 96
+    assert prompts[-1].stop + 512 <= 16384
+    assert all(after.start - before.stop > 3000 for before, after in itertools.pairwise(prompts))
+
+
+def test_a_vocabulary_too_small_is_refused():
+    with pytest.raises(ValueError, match="vocabulary of 1728"):
+        fresh_prompts([(256, 512)], vocab=1024)
+
+
+def test_decode_rate_leaves_out_the_whole_first_chunk():
+    reply = TimedCompletion([1, 2, 3, 4, 5], sent_at=1.0, arrivals=[3.0, 3.0, 3.25, 3.5, 3.5])
+    assert reply.first_token_seconds == 2
+    assert reply.decode_rate == 6
