@@ -1,0 +1,130 @@
+"""Packed dense matrices on the GPU: gathering rows as floats, and multiplying by activations."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from strata_kernels.formats import format_of, grid_of
+from strata_kernels.quant_types import QuantType
+from strata_kernels.tiles import expand_tile, multiply_rows, prefetch_rows, units_per_tile
+
+MAX_MATVEC_TOKENS = 16  # beyond this, expanding the weights once for cuBLAS costs less
+EXPANDED_BYTES = 48 << 20  # the most that is held expanded at a time
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """Consecutive packed rows that the device can read: in its own memory, or in pinned host memory."""
+
+    address: int  # a multiple of 16
+    qtype: QuantType
+    num_rows: int
+    num_columns: int
+
+
+class Tiling(NamedTuple):
+    rows: int
+    units: int
+    warps: int
+    unroll: int = 1
+    prefetch: int = 64
+
+
+def matvec_tiling(qtype: QuantType, num_columns: int) -> Tiling:
+    """Two rows to a thread, which share its activations, and a row's tiles unrolled so that their loads overlap."""
+    if qtype.is_float:
+        return Tiling(rows=8, units=16, warps=4, unroll=2)
+    units = units_per_tile(qtype, num_columns, 64)
+    warps = max(2, units // 16)
+    return Tiling(max(8, 64 * warps // units), units, warps)
+
+
+@triton.jit(do_not_specialize=["address", "first_row", "num_rows"])
+def _expand_rows(
+    out: tl.tensor,
+    address: tl.int64,
+    indices: tl.tensor,
+    first_row: tl.int32,
+    num_rows: tl.int32,
+    grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> None:
+    places = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows = tl.minimum(places, num_rows - 1) + first_row
+    if indices is not None:
+        rows = tl.load(indices + rows)
+    rows *= COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
+    base, tile = address.to(tl.int64).to(tl.pointer_type(tl.uint8)), tl.program_id(1)
+    weights = expand_tile(base, rows, tile, grid, FORMAT, COLUMNS, UNITS, out.dtype.element_ty)
+    columns = 32 * UNITS * tile + tl.arange(0, 32 * UNITS)[None, :]
+    tl.store(out + places[:, None] * COLUMNS + columns, weights, (places[:, None] < num_rows) & (columns < COLUMNS))
+
+
+def expand_rows(matrix: PackedMatrix, out: torch.Tensor, indices: torch.Tensor | None = None, first: int = 0) -> None:
+    """Fill `out` [rows, columns] with the rows that int64 `indices` name, or with consecutive rows from `first`."""
+    units = units_per_tile(matrix.qtype, matrix.num_columns, 16)
+    rows = 128 // units
+    _expand_rows[triton.cdiv(len(out), rows), triton.cdiv(matrix.num_columns, 32 * units)](
+        out, matrix.address, indices, first, len(out), grid_of(matrix.qtype, out.device),
+        format_of(matrix.qtype), matrix.num_columns, rows, units,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["address", "num_rows", "num_tokens", "out_stride"], do_not_specialize_on_alignment=["out"])
+def _matvec(
+    out: tl.tensor,
+    x: tl.tensor,
+    address: tl.int64,
+    num_rows: tl.int32,
+    num_tokens: tl.int32,
+    out_stride: tl.int32,
+    grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
+    # Programs that share rows are neighbours, so that all but one find them in the L2.
+    num_groups = tl.cdiv(num_tokens, TOKENS) if TOKENS == 4 else 1
+    first_token, first_row = tl.program_id(0) % num_groups * TOKENS, tl.program_id(0) // num_groups * TILING.rows
+    base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
+    rows = tl.arange(0, TILING.rows)
+    vectors = ()
+    for t in tl.static_range(TOKENS):
+        vectors += (x + tl.minimum(first_token + t, num_tokens - 1) * COLUMNS,)
+    offsets = tl.minimum(rows, num_rows - 1 - first_row) * ROW_BYTES
+    prefetch_rows(base, offsets, FORMAT, COLUMNS, TILING.prefetch)
+    sums = multiply_rows(base, offsets, vectors, grid, FORMAT, COLUMNS, TILING)
+    for t in tl.static_range(TOKENS):
+        inside = (first_row + rows < num_rows) & (first_token + t < num_tokens)
+        tl.store(out + (first_token + t) * out_stride + first_row + rows, sums[t], inside)
+
+
+def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor, tiling: Tiling | None = None) -> None:
+    """`out = x @ matrix.T` straight from the blocks, for a few tokens."""
+    tokens = len(x) if len(x) <= 2 else 4
+    tiling = tiling or matvec_tiling(matrix.qtype, matrix.num_columns)
+    if tokens > 1:
+        tiling = tiling._replace(unroll=1)  # the activations take the registers
+    _matvec[(triton.cdiv(len(x), tokens) * triton.cdiv(matrix.num_rows, tiling.rows),)](
+        out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
+        format_of(matrix.qtype), matrix.num_columns, tokens, tiling, num_warps=tiling.warps,
+    )  # fmt: skip
+
+
+def linear(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+    """`out = x @ matrix.T`. `x` is contiguous; `out` may be some columns of a wider tensor."""
+    if len(x) <= MAX_MATVEC_TOKENS:
+        return matvec(matrix, x, out)
+    step = max(128, EXPANDED_BYTES // (matrix.num_columns * x.element_size()) // 128 * 128)
+    for first in range(0, matrix.num_rows, step):
+        weights = x.new_empty(min(step, matrix.num_rows - first), matrix.num_columns)
+        expand_rows(matrix, weights, first=first)
+        torch.mm(x, weights.T, out=out[:, first : first + len(weights)])

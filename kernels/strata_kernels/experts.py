@@ -1,0 +1,188 @@
+"""Routed experts computed from packed blocks, wherever the device can read them.
+
+A *pair* is a token and one of its experts, numbered `token * top_k + choice`. Pairs whose expert id is negative are
+padding. `addresses` is int64 [3, experts]: where each expert's gate, up and down matrices lie.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from strata_kernels.dense import Tiling, matvec_tiling
+from strata_kernels.formats import format_of, grid_of
+from strata_kernels.grouping import PairGroups
+from strata_kernels.quant_types import QuantType
+from strata_kernels.tiles import expand_tile, multiply_rows, prefetch_rows, units_per_tile
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    hidden: int
+    width: int
+    gate: QuantType
+    up: QuantType
+    down: QuantType
+
+    @property
+    def matrix_bytes(self) -> tuple[int, ...]:
+        return tuple(qtype.num_bytes(self.hidden * self.width) for qtype in (self.gate, self.up, self.down))
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(self.matrix_bytes)
+
+
+class _Projection(NamedTuple):
+    """Half of an expert, as a kernel is compiled for it: gate and up with SwiGLU, or down."""
+
+    gated: bool
+    rows: int
+    columns: int
+    num_experts: int
+    pairs_per_input: int
+
+
+@triton.jit
+def _locate(
+    addresses: tl.tensor, first_row: tl.tensor, FORMAT: tl.constexpr, PROJECTION: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
+    ROW_BYTES: tl.constexpr = PROJECTION.columns // FORMAT.block_weights * FORMAT.block_bytes
+    base = (tl.load(addresses) + first_row * ROW_BYTES).to(tl.pointer_type(tl.uint8))
+    return base, tl.minimum(tl.arange(0, ROWS), PROJECTION.rows - 1 - first_row) * ROW_BYTES
+
+
+@triton.jit(do_not_specialize=["lane"])
+def _matvec(
+    out: tl.tensor,
+    x: tl.tensor,
+    ids: tl.tensor,
+    addresses: tl.tensor,
+    lanes: tl.tensor,
+    lane: tl.int32,
+    grid: tl.tensor,
+    up_grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    # Pairs run fastest, so tokens that share an expert find its rows in the L2.
+    pair, first_row = tl.program_id(0), tl.program_id(1) * TILING.rows
+    expert = tl.load(ids + pair)
+    if tl.load(lanes + expert, mask=expert >= 0, other=-1) == lane:
+        vectors = (x + pair // PROJECTION.pairs_per_input * PROJECTION.columns,)
+        base, rows = _locate(addresses + expert, first_row, FORMAT, PROJECTION, TILING.rows)
+        prefetch_rows(base, rows, FORMAT, PROJECTION.columns, TILING.prefetch)
+        if PROJECTION.gated:
+            up_base, up_rows = _locate(
+                addresses + PROJECTION.num_experts + expert, first_row, UP_FORMAT, PROJECTION, TILING.rows
+            )
+            prefetch_rows(up_base, up_rows, UP_FORMAT, PROJECTION.columns, TILING.prefetch)
+        result = multiply_rows(base, rows, vectors, grid, FORMAT, PROJECTION.columns, TILING)[0]
+        if PROJECTION.gated:
+            up = multiply_rows(up_base, up_rows, vectors, up_grid, UP_FORMAT, PROJECTION.columns, TILING)[0]
+            result *= tl.sigmoid(result) * up
+        at = first_row + tl.arange(0, TILING.rows)
+        tl.store(out + pair * PROJECTION.rows + at, result, at < PROJECTION.rows)
+
+
+@triton.jit(do_not_specialize=["first_expert", "end_expert"])
+def _matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    addresses: tl.tensor,
+    pairs: tl.tensor,
+    pair_bounds: tl.tensor,
+    tile_bounds: tl.tensor,
+    first_expert: tl.int32,
+    end_expert: tl.int32,
+    grid: tl.tensor,
+    up_grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    TILING: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    COLUMNS: tl.constexpr = PROJECTION.columns
+    ROWS: tl.constexpr = TILING.rows
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    first_row, tile = tl.program_id(0) * TILING.rows, tl.program_id(1) + tl.load(tile_bounds + first_expert)
+    if tile < tl.load(tile_bounds + end_expert):
+        every = tl.arange(0, triton.next_power_of_2(PROJECTION.num_experts))
+        ends = tl.load(tile_bounds + 1 + every, mask=every < PROJECTION.num_experts, other=1 << 30)
+        expert = tl.sum((ends <= tile).to(tl.int32))
+        places = tl.load(pair_bounds + expert) + (tile - tl.load(tile_bounds + expert)) * PAIRS + tl.arange(0, PAIRS)
+        end = tl.load(pair_bounds + expert + 1)
+        pair = tl.load(pairs + tl.minimum(places, end - 1)).to(tl.int64)
+        inputs = x + (pair // PROJECTION.pairs_per_input * COLUMNS)[None, :]
+
+        base, rows = _locate(addresses + expert, first_row, FORMAT, PROJECTION, TILING.rows)
+        result = tl.zeros((ROWS, PAIRS), tl.float32)
+        if PROJECTION.gated:
+            up_base, up_rows = _locate(
+                addresses + PROJECTION.num_experts + expert, first_row, UP_FORMAT, PROJECTION, TILING.rows
+            )
+            up = tl.zeros((ROWS, PAIRS), tl.float32)
+        for k in range((COLUMNS + 32 * TILING.units - 1) // (32 * TILING.units)):
+            columns = 32 * TILING.units * k + tl.arange(0, 32 * TILING.units)[:, None]
+            activations = tl.load(inputs + columns, mask=columns < COLUMNS, other=0)
+            weights = expand_tile(base, rows, k, grid, FORMAT, COLUMNS, TILING.units, DTYPE)
+            result = tl.dot(weights, activations, result)
+            if PROJECTION.gated:
+                weights = expand_tile(up_base, up_rows, k, up_grid, UP_FORMAT, COLUMNS, TILING.units, DTYPE)
+                up = tl.dot(weights, activations, up)
+        if PROJECTION.gated:
+            result *= tl.sigmoid(result) * up
+        at = first_row + tl.arange(0, ROWS)[:, None]
+        tl.store(out + pair[None, :] * PROJECTION.rows + at, result, (places[None, :] < end) & (at < PROJECTION.rows))
+
+
+def matmul_tiling(qtypes: tuple[QuantType, ...], num_columns: int, pairs_per_tile: int) -> Tiling:
+    """Tiles that fit the 99 KiB of shared memory that gaming cards have."""
+    units = min(units_per_tile(qtype, num_columns, 2 if qtype.is_float else 4) for qtype in qtypes)
+    rows = 64 if len(qtypes) == 2 or units == 4 else 128
+    return Tiling(rows, units, warps=4 if pairs_per_tile < 128 else 8)
+
+
+class ExpertPass:
+    """One layer's experts applied to one batch, a part at a time. Each pair's result lands in `outputs`."""
+
+    def __init__(self, shape: ExpertShape, x: torch.Tensor, ids: torch.Tensor, addresses: torch.Tensor) -> None:
+        self.ids = ids
+        num_experts, top_k = addresses.shape[1], ids.shape[1]
+        middle = x.new_empty(ids.numel(), shape.width)
+        self.outputs = x.new_empty(ids.numel(), shape.hidden)
+        gated = _Projection(True, shape.width, shape.hidden, num_experts, top_k)
+        down = _Projection(False, shape.hidden, shape.width, num_experts, 1)
+        self._halves = (
+            (gated, (shape.gate, shape.up), addresses, x, middle),
+            (down, (shape.down,), addresses[2], middle, self.outputs),
+        )
+
+    def run_lane(self, lanes: torch.Tensor, lane: int) -> None:
+        """For a few tokens: compute the pairs whose expert has this value in `lanes`."""
+        for projection, qtypes, addresses, x, out in self._halves:
+            tiling = min((matvec_tiling(qtype, projection.columns) for qtype in qtypes), key=lambda each: each.units)
+            _matvec[self.ids.numel(), triton.cdiv(projection.rows, tiling.rows)](
+                out, x, self.ids, addresses, lanes, lane, *_decoding(qtypes, x.device), projection, tiling,
+                num_warps=tiling.warps,
+            )  # fmt: skip
+
+    def run_range(self, groups: PairGroups, experts: range) -> None:
+        """For many tokens: compute the pairs of these experts on tensor cores."""
+        most_tiles = self.ids.numel() // groups.pairs_per_tile + len(experts)
+        for projection, qtypes, addresses, x, out in self._halves:
+            tiling = matmul_tiling(qtypes, projection.columns, groups.pairs_per_tile)
+            _matmul[triton.cdiv(projection.rows, tiling.rows), most_tiles](
+                out, x, addresses, groups.pairs, groups.pair_bounds, groups.tile_bounds, experts.start, experts.stop,
+                *_decoding(qtypes, x.device), projection, tiling, groups.pairs_per_tile,
+                num_warps=tiling.warps, num_stages=2,
+            )  # fmt: skip
+
+
+def _decoding(qtypes: tuple[QuantType, ...], device: torch.device) -> tuple:
+    return grid_of(qtypes[0], device), grid_of(qtypes[-1], device), format_of(qtypes[0]), format_of(qtypes[-1])

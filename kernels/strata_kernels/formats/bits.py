@@ -1,0 +1,103 @@
+"""Loads and byte shuffles that the decoders share. A word is a uint32 holding four bytes, lowest first."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Byte i of the result is the byte of `high:low` that nibble i of `selector` (0 to 7) names."""
+    low, high, selector = tl.cast(low, tl.uint32), tl.cast(high, tl.uint32), tl.cast(selector, tl.uint32)
+    if INTERPRETED:  # the interpreter runs no assembly
+        pair = (high.to(tl.uint64) << 32) | low.to(tl.uint64)
+        word = tl.cast(0, tl.uint32)
+        for i in tl.static_range(4):
+            word = word | (((pair >> ((selector >> 4 * i) & 7) * 8) & 255).to(tl.uint32) << 8 * i)
+    else:
+        word = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, is_pure=True, pack=1
+        )
+    return word
+
+
+@triton.jit
+def load_byte(base: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return tl.load(base + at).to(tl.uint32)
+
+
+@triton.jit
+def load_short(base: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return tl.load((base + at).to(tl.pointer_type(tl.uint16))).to(tl.uint32)
+
+
+@triton.jit
+def load_half(base: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return tl.load((base + at).to(tl.pointer_type(tl.float16))).to(tl.float32)
+
+
+@triton.jit
+def load_words(base: tl.tensor, at: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
+    """COUNT consecutive words from byte offsets `at`, which are multiples of ALIGNMENT."""
+    words = ()
+    if ALIGNMENT >= 8 and COUNT % 2 == 0:
+        pairs = (base + at).to(tl.pointer_type(tl.uint64))
+        for i in tl.static_range(COUNT // 2):
+            pair = tl.load(pairs + i)
+            words += (pair.to(tl.uint32), (pair >> 32).to(tl.uint32))
+    elif ALIGNMENT >= 4:
+        for i in tl.static_range(COUNT):
+            words += (tl.load((base + at).to(tl.pointer_type(tl.uint32)) + i),)
+    else:  # aligned loads and a shuffle halve the loads of odd-sized blocks
+        skew = at & 3
+        aligned = (base + (at - skew)).to(tl.pointer_type(tl.uint32))
+        low = tl.load(aligned)
+        for i in tl.static_range(COUNT):
+            # With no skew the last word is not needed, and may lie past the tensor.
+            high = tl.load(aligned + (i + 1)) if i + 1 < COUNT else tl.load(aligned + COUNT, mask=skew != 0, other=0)
+            words += (permute_bytes(low, high, 0x3210 + 0x1111 * skew),)
+            low = high
+    return words
+
+
+@triton.jit
+def half_of(bits: tl.tensor) -> tl.tensor:
+    """The fp16 in a word's low 16 bits."""
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def spread_bits(nibble: tl.tensor) -> tl.tensor:
+    """Bit i of the low four becomes bit 0 of byte i."""
+    return ((nibble & 15) * 0x00204081) & 0x01010101
+
+
+@triton.jit
+def split_nibbles(words: tl.tuple) -> tl.tuple:
+    """16 bytes to 32 codes: all low nibbles, then all high ones."""
+    codes = ()
+    for i in tl.static_range(8):
+        codes += ((words[i % 4] >> 4 * (i // 4)) & 0x0F0F0F0F,)
+    return codes
+
+
+@triton.jit
+def look_up_nibbles(words: tl.tuple, TABLE: tl.constexpr) -> tl.tuple:
+    """As `split_nibbles`, with each code replaced by its byte of TABLE, which is four words."""
+    lows, highs = (), ()
+    for i in tl.static_range(4):
+        pairs = ()
+        for half in tl.static_range(2):
+            nibbles = words[i] >> 16 * half
+            first = permute_bytes(TABLE[0], TABLE[1], nibbles & 0x7777)
+            second = permute_bytes(TABLE[2], TABLE[3], nibbles & 0x7777)
+            pairs += (permute_bytes(first, second, 0x3210 | ((nibbles & 0x8888) >> 1)),)
+        lows += (permute_bytes(pairs[0], pairs[1], 0x6420),)
+        highs += (permute_bytes(pairs[0], pairs[1], 0x7531),)
+    return lows + highs
+
+
+@triton.jit
+def four(value: tl.tensor) -> tl.tuple:
+    return value, value, value, value

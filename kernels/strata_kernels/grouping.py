@@ -1,0 +1,106 @@
+"""Sorting a batch's pairs by expert, and summing their results by token."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from strata_kernels.stopwatch import add_lap
+
+
+@dataclass(frozen=True)
+class PairGroups:
+    """Expert e has `pairs[pair_bounds[e]:pair_bounds[e + 1]]`, cut into tiles `tile_bounds[e]` onwards."""
+
+    pairs: torch.Tensor
+    pair_bounds: torch.Tensor
+    tile_bounds: torch.Tensor
+    pairs_per_tile: int
+
+
+@triton.jit
+def count_pairs(ids: tl.tensor, first: tl.tensor, end: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """How many of `ids[first:end]` name each expert."""
+    counts = tl.zeros((BINS,), tl.int32)
+    start = tl.cast(first, tl.int32)
+    while start < end:
+        at = start + tl.arange(0, BLOCK)
+        experts = tl.load(ids + at, mask=at < end, other=-1)
+        counts += tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
+        start += BLOCK
+    return counts
+
+
+@triton.jit(do_not_specialize=["num_pairs", "pairs_per_tile"])
+def _group(
+    ids: tl.tensor,
+    num_pairs: tl.int32,
+    pairs_per_tile: tl.int32,
+    pairs: tl.tensor,
+    pair_bounds: tl.tensor,
+    tile_bounds: tl.tensor,
+    BINS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    every = tl.arange(0, BINS)
+    counts = count_pairs(ids, 0, num_pairs, BINS, BLOCK)
+    tl.store(pair_bounds, 0)
+    tl.store(tile_bounds, 0)
+    tl.store(tile_bounds + 1 + every, tl.cumsum((counts + pairs_per_tile - 1) // pairs_per_tile, 0))
+    # Each expert's cursor starts at its first place, and ends as its upper bound.
+    tl.store(pair_bounds + 1 + every, tl.cumsum(counts, 0) - counts)
+    tl.debug_barrier()
+    start = tl.cast(0, tl.int32)
+    while start < num_pairs:
+        at = start + tl.arange(0, BLOCK)
+        experts = tl.load(ids + at, mask=at < num_pairs, other=-1)
+        places = tl.atomic_add(pair_bounds + 1 + experts, 1, mask=experts >= 0, sem="relaxed")
+        tl.store(pairs + places, at, experts >= 0)
+        start += BLOCK
+
+
+def num_bins(num_experts: int) -> int:
+    return max(32, triton.next_power_of_2(num_experts))  # Triton's histogram needs a bin per thread of a warp
+
+
+def group_pairs(ids: torch.Tensor, num_experts: int, pairs_per_tile: int) -> PairGroups:
+    bins = num_bins(num_experts)
+    groups = PairGroups(ids.new_empty(ids.numel()), ids.new_empty(bins + 1), ids.new_empty(bins + 1), pairs_per_tile)
+    _group[(1,)](
+        ids, ids.numel(), pairs_per_tile, groups.pairs, groups.pair_bounds, groups.tile_bounds, bins, 2048, num_warps=16
+    )
+    return groups
+
+
+@triton.jit(do_not_specialize_on_alignment=["stopwatch"])
+def _combine(
+    out: tl.tensor,
+    outputs: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    stopwatch: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if stopwatch is not None:  # noqa: SIM102  (known when compiling, unlike the next)
+        if token + tl.program_id(1) == 0:
+            add_lap(stopwatch)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        weighted = tl.load(outputs + pair * HIDDEN + at, at < HIDDEN).to(tl.float32) * tl.load(weights + pair)
+        total += tl.where(tl.load(ids + pair) >= 0, weighted, 0)
+    tl.store(out + token * HIDDEN + at, total, at < HIDDEN)
+
+
+def combine(
+    outputs: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, stopwatch: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Each token's weighted sum of its pairs' outputs. A running `stopwatch` is stopped, which saves a launch."""
+    (num_tokens, top_k), hidden = ids.shape, outputs.shape[1]
+    out = outputs.new_empty(num_tokens, hidden)
+    _combine[num_tokens, triton.cdiv(hidden, 512)](out, outputs, ids, weights, stopwatch, hidden, top_k, 512, num_warps=2)
+    return out

@@ -1,0 +1,187 @@
+"""What every kernel does with packed rows: expand a tile of them, or multiply them by a few vectors.
+
+`base` points at the packed bytes and `rows` holds each row's byte offset from it. Tiles are `UNITS` units wide.
+"""
+
+import triton
+import triton.language as tl
+
+from strata_kernels.formats.bits import INTERPRETED, half_of, load_words, permute_bytes
+from strata_kernels.quant_types import QuantType
+
+
+def units_per_tile(qtype: QuantType, num_columns: int, most: int) -> int:
+    """The widest tile, a power of two up to `most` units, that leaves no remainder. Float tiles are masked instead."""
+    if qtype.is_float:
+        return most
+    num_units = num_columns // 32
+    return min(most, num_units & -num_units)
+
+
+@triton.jit
+def _decode(base: tl.tensor, rows: tl.tensor, units: tl.tensor, grid: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    PER_BLOCK: tl.constexpr = FORMAT.block_weights // 32
+    blocks = rows[:, None] + (units // PER_BLOCK * FORMAT.block_bytes)[None, :]
+    return FORMAT.decode(base, blocks, (units % PER_BLOCK)[None, :], grid)
+
+
+@triton.jit
+def _biased_code(word: tl.tensor, BYTE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """A code plus `_bias`, made by placing the byte in a float's mantissa: conversions are several times slower."""
+    if FORMAT.full_bytes:
+        bits = permute_bytes(word, 0x47000000, 0x7404 + (BYTE << 4))
+    else:
+        bits = permute_bytes(word, 0x43000000, 0x7044 + (BYTE << 8))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.constexpr_function
+def _bias(full_bytes: bool, zero: int) -> float:
+    """What `_biased_code` gives for a weight of zero."""
+    return (32768.0 if full_bytes else 128.0) + zero
+
+
+@triton.jit
+def _stack(values: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Join tensors along new last dimensions of 2, so that flattening those gives the tuple's order."""
+    if len(values) == STEP:
+        stacked = values[FIRST]
+    else:
+        stacked = tl.join(_stack(values, FIRST, 2 * STEP), _stack(values, FIRST + STEP, 2 * STEP))
+    return stacked
+
+
+@triton.jit
+def _load_floats(base: tl.tensor, rows: tl.tensor, at: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
+    if FORMAT.float_type == "fp32":
+        typed = base.to(tl.pointer_type(tl.float32))
+    elif FORMAT.float_type == "fp16":
+        typed = base.to(tl.pointer_type(tl.float16))
+    else:
+        typed = base.to(tl.pointer_type(tl.bfloat16))
+    starts = tl.multiple_of(rows // FORMAT.block_bytes, COLUMNS & -COLUMNS)
+    return tl.load(tl.multiple_of(typed, 16) + starts[:, None] + at[None, :], mask=at[None, :] < COLUMNS, other=0)
+
+
+@triton.jit
+def expand_tile(
+    base: tl.tensor,
+    rows: tl.tensor,
+    tile: tl.tensor,
+    grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNITS: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """The weights of one tile: [rows, 32 * UNITS]."""
+    ROWS: tl.constexpr = rows.shape[0]
+    if FORMAT.block_weights == 1:
+        weights = _load_floats(base, rows, 32 * UNITS * tile + tl.arange(0, 32 * UNITS), COLUMNS, FORMAT)
+    else:
+        codes, scales, offsets = _decode(base, rows, UNITS * tile + tl.arange(0, UNITS), grid, FORMAT)
+        values = ()
+        for i in tl.static_range(32):
+            code = _biased_code(codes[i // 4], i % 4, FORMAT) - _bias(FORMAT.full_bytes, FORMAT.zero)
+            value = code * scales[i // 8]
+            if len(offsets) > 0:
+                value += offsets[i // 8]
+            values += (value,)
+        weights = _stack(values, 0, 1)
+        if FORMAT.strided:
+            weights = weights.reshape(ROWS, UNITS // 4, 4, 4, 8).permute(0, 1, 3, 2, 4)
+        weights = weights.reshape(ROWS, 32 * UNITS)
+    return weights.to(DTYPE)
+
+
+@triton.jit
+def _load_octet(vector: tl.tensor, at: tl.tensor) -> tl.tuple:
+    """Eight consecutive activations as float32, each in the thread that decodes its weight."""
+    values = ()
+    if vector.dtype.element_ty == tl.float32:
+        for i in tl.static_range(8):
+            values += (tl.load(vector + at + i),)
+    else:
+        words = load_words(vector.to(tl.pointer_type(tl.uint8)), 2 * at, 4, 8)
+        for i in tl.static_range(4):
+            if vector.dtype.element_ty == tl.bfloat16:
+                low, high = words[i] << 16, words[i] & 0xFFFF0000
+                values += (low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True))
+            else:
+                values += (half_of(words[i]), half_of(words[i] >> 16))
+    return values
+
+
+@triton.jit
+def _multiply_units(
+    base: tl.tensor, rows: tl.tensor, units: tl.tensor, vectors: tl.tuple, grid: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """Each unit's dot product with each vector. Scales are applied per octet, so a weight costs two instructions."""
+    codes, scales, offsets = _decode(base, rows, units, grid, FORMAT)
+    biased = ()
+    for i in tl.static_range(32):
+        biased += (_biased_code(codes[i // 4], i % 4, FORMAT),)
+    products = ()
+    for v in tl.static_range(len(vectors)):
+        product = 0.0
+        for j in tl.static_range(4):
+            at = 128 * (units // 4) + 32 * j + 8 * (units % 4) if FORMAT.strided else 32 * units + 8 * j
+            x = _load_octet(vectors[v], at[None, :])
+            total = ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]))
+            dot = total * -_bias(FORMAT.full_bytes, FORMAT.zero)
+            for i in tl.static_range(8):
+                dot += biased[8 * j + i] * x[i]
+            product += dot * scales[j]
+            if len(offsets) > 0:
+                product += total * offsets[j]
+        products += (product,)
+    return products
+
+
+@triton.jit
+def prefetch_rows(
+    base: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr
+) -> None:
+    """Start whole rows on their way to the L2, so that only the first tile waits for memory."""
+    ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
+    if not INTERPRETED and STEP > 0:
+        at = tl.minimum(STEP * tl.arange(0, triton.next_power_of_2(ROW_BYTES // STEP + 1)), ROW_BYTES - 1)
+        addresses = base.to(tl.int64) + (rows[:, None] + at[None, :])
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
+def multiply_rows(
+    base: tl.tensor,
+    rows: tl.tensor,
+    vectors: tl.tuple,
+    grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    """The rows' float32 dot products with each of `vectors`, which are pointers aligned to 8 bytes."""
+    UNITS: tl.constexpr = TILING.units
+    WIDTH: tl.constexpr = 32 * UNITS if FORMAT.block_weights == 1 else UNITS
+    sums = ()
+    for _ in tl.static_range(len(vectors)):
+        sums += (tl.zeros((rows.shape[0], WIDTH), tl.float32),)
+    for tile in tl.range((COLUMNS + 32 * UNITS - 1) // (32 * UNITS), num_stages=1, loop_unroll_factor=TILING.unroll):
+        at = WIDTH * tile + tl.arange(0, WIDTH)
+        if FORMAT.block_weights == 1:
+            weights = _load_floats(base, rows, at, COLUMNS, FORMAT).to(tl.float32)
+            products = ()
+            for v in tl.static_range(len(vectors)):
+                products += (weights * tl.load(vectors[v] + at, mask=at < COLUMNS, other=0).to(tl.float32)[None, :],)
+        else:
+            products = _multiply_units(base, rows, at, vectors, grid, FORMAT)
+        updated = ()
+        for v in tl.static_range(len(vectors)):
+            updated += (sums[v] + products[v],)
+        sums = updated
+    totals = ()
+    for v in tl.static_range(len(vectors)):
+        totals += (tl.sum(sums[v], axis=1),)
+    return totals

@@ -1,0 +1,40 @@
+"""How every patch swaps a function, after checking that it is the one the patch was written for."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+class PatchError(RuntimeError):
+    """The code under a patch has changed."""
+
+
+def require(condition: bool, target: str) -> None:
+    if not condition:
+        raise PatchError(f"{target} is not as Strata expects. Install vLLM 0.35.x with the dependencies that it pins.")
+
+
+def replace(owner: Any, name: str, *, expects: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], None]:
+    """Decorate a function that stands in for `owner.name`, and gets the stock function as its first argument.
+
+    `expects` names parameters that the stock function must have. Applying a patch twice changes nothing.
+    """
+
+    def install(patch: Callable[..., Any]) -> None:
+        attribute = inspect.getattr_static(owner, name, None)
+        is_wrapped = isinstance(attribute, staticmethod | classmethod)
+        stock: Any = getattr(attribute, "__func__", attribute)
+        target = f"{owner.__name__}.{name}"
+        require(callable(stock) and set(expects) <= set(inspect.signature(stock).parameters), target)
+        if getattr(stock, "strata_patch", None) == patch.__module__:
+            return
+
+        @functools.wraps(stock)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return patch(stock, *args, **kwargs)
+
+        patched.__dict__["strata_patch"] = patch.__module__
+        setattr(owner, name, type(attribute)(patched) if is_wrapped else patched)  # type: ignore[misc, call-arg]
+
+    return install

@@ -1,0 +1,29 @@
+"""A model's needs from its Hugging Face config, for the checks that run before anything can be measured."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from strata_placement.ledger import PromptCost
+from strata_placement.sizes import MIB
+
+Config = Mapping[str, Any]
+
+
+def prompt_cost(config: Config, staging_bytes: int) -> PromptCost:
+    """`staging_bytes` holds one layer's experts. Activations are 16-bit, and about a dozen copies are alive at once."""
+    hidden = config["hidden_size"]
+    streams, top_k = config.get("hc_count") or 1, config.get("num_experts_per_tok") or 8
+    return PromptCost(staging_bytes + 192 * MIB, 2 * hidden * (8 * streams + top_k + 12))
+
+
+def conversation_bytes(config: Config, num_tokens: int, bytes_per_value: int = 2) -> int:
+    """One request's KV and recurrent state."""
+    num_linear = (config.get("layer_types") or []).count("linear_attention")
+    num_heads = config.get("num_attention_heads") or 1
+    head_dim = config.get("head_dim") or config["hidden_size"] // num_heads
+    per_token = 2 * (config.get("num_key_value_heads") or num_heads) * head_dim
+    if "kv_lora_rank" in config:  # latent attention
+        per_token = config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)
+    state = 4 * config.get("linear_num_value_heads", 0) * config.get("linear_key_head_dim", 0)
+    state *= config.get("linear_value_head_dim", 0)
+    return (config["num_hidden_layers"] - num_linear) * per_token * bytes_per_value * num_tokens + num_linear * state

@@ -1,0 +1,79 @@
+"""What a card's memory goes to, and how the rest is shared between experts, prompts and conversations."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from strata_placement.sizes import MIB, format_size
+
+LARGEST_CHUNK, WORTHWHILE_CHUNK, SMALLEST_CHUNK = 32768, 8192, 256
+SLACK_BYTES = 128 * MIB  # for what a decode step allocates outside its graph: logits and sampling
+RUNTIME_BYTES = 600 * MIB  # before it can be measured: the CUDA context, kernels, graphs and vLLM's small buffers
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Bytes on one card."""
+
+    dense: int
+    runtime: int
+    conversations: int
+    prompt: int
+    slots: int
+    reserve: int
+
+    @property
+    def total(self) -> int:
+        return sum(asdict(self).values())
+
+    def __str__(self) -> str:
+        return ", ".join(f"{item} {format_size(size)}" for item, size in asdict(self).items() if size)
+
+
+@dataclass(frozen=True)
+class PromptCost:
+    """The memory that one chunk of a prompt borrows."""
+
+    fixed: int
+    per_token: int
+
+    def of(self, num_tokens: int) -> int:
+        return self.fixed + self.per_token * num_tokens
+
+    def tokens_within(self, num_bytes: int) -> int:
+        return max(0, num_bytes - self.fixed) // self.per_token
+
+
+def choose_chunk(cost: PromptCost, lendable: int, largest: int) -> int:
+    """Each chunk streams the absent experts once, so longer is faster, but borrowed slots must be fetched again.
+
+    A chunk takes up to three quarters of what can be lent, and all of it if need be to be worthwhile.
+    """
+    tokens = max(cost.tokens_within(lendable * 3 // 4), min(WORTHWHILE_CHUNK, cost.tokens_within(lendable)))
+    step = 1024 if tokens >= 1024 else SMALLEST_CHUNK
+    return min(largest, max(SMALLEST_CHUNK, tokens // step * step))
+
+
+def conversation_limit(room: int, cost: PromptCost) -> int:
+    """The most of `room` that KV and recurrent state may grow to. The rest keeps prompts and the cache working."""
+    return max(room - max(room // 4, cost.of(1024)), (room - cost.of(SMALLEST_CHUNK)) // 2)
+
+
+@dataclass(frozen=True)
+class PoolDemand:
+    slot_bytes: int
+    num_experts: int  # in all the layers that share the pool
+
+
+def share_slots(pools: Sequence[PoolDemand], num_bytes: int, page_bytes: int) -> list[int]:
+    """Slots for each pool within `num_bytes` of whole pages, so that every layer holds a like share of its experts."""
+    pages = [0] * len(pools)
+
+    def share(i: int) -> float:
+        return pages[i] * page_bytes / (pools[i].slot_bytes * pools[i].num_experts)
+
+    for _ in range(num_bytes // page_bytes):
+        neediest = min(range(len(pools)), key=share)
+        if share(neediest) >= 1:
+            break
+        pages[neediest] += 1
+    return [min(pool.num_experts, n * page_bytes // pool.slot_bytes) for pool, n in zip(pools, pages, strict=True)]

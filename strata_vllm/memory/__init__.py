@@ -1,0 +1,1 @@
+"""VRAM that changes hands between the expert cache, prompts, conversations and other programs."""

@@ -1,0 +1,92 @@
+"""The CUDA driver calls that torch lacks: virtual memory, pinning in place, and copies between bare addresses."""
+
+import ctypes
+
+import torch
+from vllm.utils.extensible_tensor import granule_size, uint8_tensor_from_ptr
+from vllm.utils.vmm_driver import get_vmm_driver
+
+_PORTABLE_AND_MAPPED, _READ_ONLY = 0x3, 0x8
+_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+
+
+class PinningRefused(RuntimeError):
+    pass
+
+
+class Driver:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._vmm = get_vmm_driver()
+        self.enter_thread()
+        self.granule = granule_size(device.index)
+        self._cuda = ctypes.CDLL("libcuda.so.1")
+        self._cuda.cuMemHostRegister_v2.argtypes = (_POINTER, _SIZE, ctypes.c_uint)
+        self._cuda.cuMemHostGetDevicePointer_v2.argtypes = (_POINTER, _POINTER, ctypes.c_uint)
+        self._cuda.cuMemcpyHtoDAsync_v2.argtypes = (_POINTER, _POINTER, _SIZE, _POINTER)
+
+    def enter_thread(self) -> None:
+        torch.cuda.set_device(self.device)
+        self._vmm.ensure_context(self.device.index)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def reserve(self, num_bytes: int) -> int:
+        return self._vmm.reserve(num_bytes)
+
+    def tensor_at(self, address: int, num_bytes: int) -> torch.Tensor:
+        return uint8_tensor_from_ptr(address, num_bytes, self.device.index)
+
+    def create_page(self, num_bytes: int) -> int:
+        try:
+            return self._vmm.create(num_bytes, self.device.index)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            raise torch.OutOfMemoryError(f"No VRAM is left for a page of {num_bytes} bytes") from error
+
+    def release_page(self, page: int) -> None:
+        self._vmm.release(page)
+
+    def map(self, address: int, num_bytes: int, page: int) -> None:
+        self._vmm.map(address, num_bytes, page)
+        self._vmm.set_access(address, num_bytes, self.device.index)
+
+    def unmap(self, address: int, num_bytes: int) -> None:
+        self._vmm.unmap(address, num_bytes)
+
+    def pin(self, address: int, num_bytes: int, read_only: bool) -> int:
+        """Lock host memory, and return the address at which kernels read it."""
+        if error := self._cuda.cuMemHostRegister_v2(address, num_bytes, _PORTABLE_AND_MAPPED | _READ_ONLY * read_only):
+            raise PinningRefused(self._vmm.error_string(error))
+        mapped = _POINTER()
+        self._check(self._cuda.cuMemHostGetDevicePointer_v2(ctypes.byref(mapped), address, 0))
+        return mapped.value or 0
+
+    def upload(self, copies: list[tuple[int, int, int]]) -> None:
+        """Queue (device address, pinned host address, bytes) copies on the current stream."""
+        stream, copy = torch.cuda.current_stream().cuda_stream, self._cuda.cuMemcpyHtoDAsync_v2
+        for target, source, num_bytes in copies:
+            self._check(copy(target, source, num_bytes, stream))
+
+    def torch_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self.device)
+
+    def peak_torch_bytes(self) -> int:
+        """The most that torch has held since the last call."""
+        peak = torch.cuda.max_memory_reserved(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return peak
+
+    def release_torch_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def limit_torch(self, num_bytes: int) -> None:
+        """Beyond this, torch empties its cache and then raises OutOfMemoryError."""
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(num_bytes, 0) / total), self.device)
+
+    def _check(self, error: int) -> None:
+        if error:
+            raise RuntimeError(f"CUDA driver error {error}: {self._vmm.error_string(error)}")

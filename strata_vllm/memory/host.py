@@ -1,0 +1,71 @@
+"""Weights in RAM, held once and pinned for the GPU to read."""
+
+import mmap
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from vllm.logger import init_logger
+
+from strata_placement.sizes import format_size
+from strata_vllm.errors import StrataError
+from strata_vllm.memory.driver import Driver, PinningRefused
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+@dataclass(frozen=True)
+class HostBytes:
+    data: torch.Tensor  # uint8
+    device_address: int  # where kernels read it
+
+
+class HostMemory:
+    """With no driver there is no GPU, and nothing is pinned."""
+
+    def __init__(self, driver: Driver | None) -> None:
+        self._driver = driver
+        self._pins_files = True
+        self.num_bytes = 0
+
+    def allocate(self, num_bytes: int) -> HostBytes:
+        memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)  # pins several times faster
+        memory.madvise(mmap.MADV_DONTFORK)
+        try:
+            return self._hold(memory, 0, read_only=False)
+        except PinningRefused as error:
+            raise StrataError(
+                f"The driver refused to pin more than {format_size(self.num_bytes)} of RAM ({error}). "
+                "Free some RAM, or choose a smaller quant."
+            ) from error
+
+    def map_file(self, path: Path, offset: int, num_bytes: int) -> HostBytes:
+        """Pin the page cache's own copy, or else read a private one and drop the page cache's."""
+        with path.open("rb") as file:
+            if self._pins_files and offset % 16 == 0:  # kernels load 16 bytes at a time
+                skip = offset % mmap.ALLOCATIONGRANULARITY
+                flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if self._driver else 0)
+                memory = mmap.mmap(file.fileno(), skip + num_bytes, flags, mmap.PROT_READ, offset=offset - skip)
+                try:
+                    return self._hold(memory, skip, read_only=True)
+                except PinningRefused as error:
+                    logger.info("Copying weights to pinned RAM: the driver does not pin files in place (%s).", error)
+                    self._pins_files = False
+                del memory  # mapped pages cannot be dropped
+            copy = self.allocate(num_bytes)
+            file.seek(offset)
+            if file.readinto(copy.data.numpy()) != num_bytes:
+                raise StrataError(f"{path} has shrunk since its header was read. Start again.")
+            os.posix_fadvise(file.fileno(), offset, num_bytes, os.POSIX_FADV_DONTNEED)
+            return copy
+
+    def _hold(self, memory: mmap.mmap, skip: int, read_only: bool) -> HostBytes:
+        with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
+            data = torch.frombuffer(memory, dtype=torch.uint8)
+        whole_pages = len(memory) + -len(memory) % mmap.PAGESIZE
+        address = self._driver.pin(data.data_ptr(), whole_pages, read_only) if self._driver else data.data_ptr()
+        self.num_bytes += len(memory)
+        return HostBytes(data[skip:], address + skip)

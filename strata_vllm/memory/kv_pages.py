@@ -1,0 +1,60 @@
+"""vLLM's KV cache and recurrent state, with memory behind only the blocks that hold something."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from strata_vllm.memory.driver import Driver
+from strata_vllm.memory.pages import PagedRange
+
+_NULL_BLOCK = 0
+
+
+class KvPages:
+    def __init__(self, driver: Driver, config: KVCacheConfig, layers_outermost: bool) -> None:
+        tensors = config.kv_cache_tensors
+        size, stride = tensors[0].size, tensors[0].block_stride
+        self.range = PagedRange(driver, size, driver.granule, forgiving=True)
+        # Block b is the bytes from `offset + b * stride` in each (offset, stride) segment.
+        if layers_outermost:
+            self._segments = {
+                (tensor.offset + layer * tensor.layer_stride, tensor.block_stride)
+                for tensor in tensors
+                for layer in range(len(tensor.layers))
+            }
+        else:
+            self._segments = {(offset, stride) for offset in range(0, size, config.num_blocks * stride)}
+        self.wanted = self._pages_of([_NULL_BLOCK])
+        self.range.back(self.wanted)
+
+    def use(self, blocks: Collection[int]) -> None:
+        if blocks:
+            self.wanted |= self._pages_of(blocks)
+
+    def keep_only(self, blocks: Collection[int]) -> None:
+        self.wanted = self._pages_of([_NULL_BLOCK, *blocks])
+
+    def _pages_of(self, blocks: Collection[int]) -> set[int]:
+        ids = np.unique(np.fromiter(blocks, np.int64))
+        breaks = np.flatnonzero(np.diff(ids) > 1)
+        runs = list(zip(ids[np.r_[0, breaks + 1]].tolist(), (ids[np.r_[breaks, -1]] + 1).tolist(), strict=True))
+        page = self.range.page_bytes
+        return {
+            index
+            for offset, stride in self._segments
+            for first, end in runs
+            for index in range((offset + first * stride) // page, (offset + end * stride - 1) // page + 1)
+        }
+
+
+def new_blocks(step: SchedulerOutput) -> Iterator[int]:
+    """Every block that this step is the first to tell the worker of."""
+    tables = [request.block_ids for request in step.scheduled_new_reqs] + step.scheduled_cached_reqs.new_block_ids
+    for table in filter(None, tables):
+        for group in table:
+            yield from group
+    yield from step.new_block_ids_to_zero or ()
+    for copy in step.kv_cache_block_copies or ():
+        yield copy.dst_block_id

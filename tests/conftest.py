@@ -1,0 +1,29 @@
+"""Kernels run on the GPU where there is one, and in Triton's interpreter elsewhere."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+    from strata_patches import interpreter_bf16
+
+    interpreter_bf16.apply()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda:0" if HAS_GPU else "cpu")

@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from strata_kernels import dense, ggml
+from strata_kernels.quant_types import BY_NAME
+from tests.support.blocks import awkward_width, every_type, random_blocks, relative_error
+
+
+def as_matrix(blocks, qtype, num_columns):
+    return dense.PackedMatrix(blocks.data_ptr(), qtype, len(blocks), num_columns)
+
+
+@every_type
+def test_expanded_rows_equal_ggmls_for_arbitrary_bytes(qtype, device):
+    width = awkward_width(qtype)
+    generator = torch.Generator().manual_seed(1)
+    blocks = torch.randint(256, (37, qtype.num_bytes(width)), dtype=torch.uint8, generator=generator)
+    expected = ggml.dequantize(blocks, qtype)
+    blocks, indices = blocks.to(device), torch.randperm(37, generator=generator)[:29]
+    out = torch.full((30, width), torch.nan, device=device)
+
+    dense.expand_rows(as_matrix(blocks, qtype, width), out[:29], indices.to(device))
+
+    comparable = expected[indices].isfinite()  # random bytes hold some infinite scales
+    assert comparable.float().mean() > 0.8
+    # Types with an offset may round twice where ggml fuses, relative to the block's largest term.
+    tolerance = 1e-6 * expected[indices].abs().nan_to_num(0, 0, 0).reshape(-1, 8).amax(1).repeat_interleave(8)
+    assert ((out[:29].cpu() - expected[indices]).abs() <= tolerance.view(29, width) + 1e-37)[comparable].all()
+    assert out[29].isnan().all()
+
+
+@every_type
+def test_matvec_matches_ggmls_weights(qtype, device):
+    width = awkward_width(qtype)
+    blocks, weights = random_blocks(qtype, 11, width)
+    blocks, x = blocks.to(device), torch.randn(1, width, generator=torch.Generator().manual_seed(2))
+    out = torch.full((1, 11), torch.nan, device=device)
+
+    dense.linear(as_matrix(blocks, qtype, width), x.to(device), out)
+
+    assert relative_error(out, x @ weights.T) < 3e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("num_tokens", [2, 3, 7, 17])
+def test_linear_writes_only_its_columns(num_tokens, dtype, device, monkeypatch):
+    monkeypatch.setattr(dense, "EXPANDED_BYTES", 1)
+    qtype, num_rows = BY_NAME["Q6_K"], 133 if num_tokens > dense.MAX_MATVEC_TOKENS else 13
+    blocks, weights = random_blocks(qtype, num_rows, 256)
+    blocks, x = blocks.to(device), torch.randn(num_tokens, 256, generator=torch.Generator().manual_seed(3)).to(dtype)
+    out = torch.full((num_tokens + 1, num_rows + 5), torch.nan, dtype=dtype, device=device)
+
+    dense.linear(as_matrix(blocks, qtype, 256), x.to(device), out[:-1, 3:-2])
+
+    assert relative_error(out[:-1, 3:-2], x.float() @ weights.T) < 5e-3
+    assert out.isnan().sum() == out.numel() - num_tokens * num_rows

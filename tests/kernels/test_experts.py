@@ -1,0 +1,114 @@
+import pytest
+import torch
+
+from strata_kernels import grouping, reference
+from strata_kernels.experts import ExpertPass, ExpertShape
+from strata_kernels.quant_types import BY_NAME
+from tests.support.blocks import every_type, random_blocks, relative_error
+
+
+class Experts:
+    def __init__(self, shape, num_experts, device):
+        self.shape, self.device = shape, device
+        sizes = [(shape.width, shape.hidden)] * 2 + [(shape.hidden, shape.width)]
+        self.types = (shape.gate, shape.up, shape.down)
+        made = [random_blocks(self.types[i], num_experts, *sizes[i], seed=i) for i in range(3)]
+        self.blocks, self.weights = zip(*made, strict=True)
+        self.on_device = [blocks.to(device) for blocks in self.blocks]
+        self.addresses = torch.tensor([[one.data_ptr() for one in blocks] for blocks in self.on_device], device=device)
+
+    def start(self, x, ids):
+        work = ExpertPass(self.shape, x.to(self.device), ids.to(self.device), self.addresses)
+        work.outputs.fill_(torch.nan)
+        return work
+
+    def expected(self, x, ids):
+        gate, up, down = (weights[ids.flatten()].double() for weights in self.weights)
+        x = x.double().repeat_interleave(ids.shape[1], 0)[:, :, None]
+        return (down @ (torch.nn.functional.silu(gate @ x) * (up @ x)))[:, :, 0]
+
+
+def of_one_type(qtype, num_experts, device):
+    """On a card, rows are several tiles long. The interpreter is too slow for that."""
+    size = max(32, qtype.block_weights) * (3 if device.type == "cuda" else 1)
+    return Experts(ExpertShape(size, size, qtype, qtype, qtype), num_experts, device)
+
+
+def activations(num_tokens, experts, dtype=torch.bfloat16):
+    return 2 * torch.randn(num_tokens, experts.shape.hidden, generator=torch.Generator().manual_seed(0)).to(dtype)
+
+
+@every_type
+def test_decode_kernels_match_ggmls_weights(qtype, device, monkeypatch):
+    if device.type == "cpu":  # one program a matrix
+        monkeypatch.setattr("strata_kernels.experts.matvec_tiling", wide_tiling)
+    experts = of_one_type(qtype, 2, device)
+    x, ids = activations(1, experts), torch.tensor([[1, 0]], dtype=torch.int32)
+    work = experts.start(x, ids)
+
+    work.run_lane(torch.tensor([0, 1], dtype=torch.int32, device=device), 1)
+
+    assert relative_error(work.outputs[0], experts.expected(x, ids)[0]) < 6e-3
+    assert work.outputs[1].isnan().all()
+
+
+def wide_tiling(qtype, num_columns):
+    from strata_kernels.dense import matvec_tiling
+
+    return matvec_tiling(qtype, num_columns)._replace(rows=256)
+
+
+@every_type
+@pytest.mark.parametrize("pairs_per_tile", [32, pytest.param(128, marks=pytest.mark.gpu)])
+def test_prefill_kernels_match_ggmls_weights(qtype, pairs_per_tile, device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr("strata_kernels.experts.matmul_tiling", whole_tiling)
+    experts = of_one_type(qtype, 2, device)
+    num_tokens = 3 if device.type == "cpu" else 150
+    x, ids = activations(num_tokens, experts), torch.ones(num_tokens, 1, dtype=torch.int32)
+    work = experts.start(x, ids)
+
+    work.run_range(grouping.group_pairs(work.ids, 2, pairs_per_tile), range(2))
+
+    assert relative_error(work.outputs, experts.expected(x, ids)) < 8e-3
+
+
+def whole_tiling(qtypes, num_columns, pairs_per_tile):
+    from strata_kernels.dense import Tiling
+
+    return Tiling(rows=256, units=num_columns // 32, warps=4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_mixed_types_padding_and_partial_tiles(dtype, device):
+    experts = Experts(ExpertShape(96, 72, BY_NAME["Q8_0"], BY_NAME["Q4_1"], BY_NAME["F16"]), 3, device)
+    x = activations(37, experts, dtype)
+    weights, ids = torch.rand(37, 3, generator=torch.Generator().manual_seed(1)).topk(2)
+    ids = ids.int()
+    ids[:35], ids[36] = torch.tensor([2, 0]), -1
+    work = experts.start(x, ids)
+    groups = grouping.group_pairs(work.ids, 3, 32)
+
+    work.run_range(groups, range(1, 3))
+    assert work.outputs[ids.flatten() == 0].isnan().all()
+    work.run_range(groups, range(1))
+    out = grouping.combine(work.outputs, work.ids, weights.to(device))
+
+    expected = (experts.expected(x, ids).view(37, 2, -1) * (weights * (ids >= 0))[..., None]).sum(1)
+    assert relative_error(out, expected) < 8e-3
+    assert not out[36].any()
+    matrices = lambda expert: [(experts.blocks[i][expert], experts.types[i]) for i in range(3)]  # noqa: E731
+    assert relative_error(reference.experts(matrices, x.float(), ids, weights), expected) < 1e-5
+
+
+def test_grouping_sorts_every_pair_once(device):
+    ids = torch.randint(-1, 70, (1300, 3), dtype=torch.int32, generator=torch.Generator().manual_seed(2))
+
+    groups = grouping.group_pairs(ids.to(device), 70, 32)
+
+    counts = ids[ids >= 0].bincount(minlength=70)
+    assert groups.pair_bounds[:71].diff().tolist() == counts.tolist()
+    assert groups.tile_bounds[:71].diff().tolist() == (counts / 32).ceil().tolist()
+    pairs = groups.pairs[: counts.sum()].cpu().long()
+    assert len(pairs.unique()) == len(pairs)
+    assert torch.equal(ids.flatten()[pairs], ids[ids >= 0].sort().values)

@@ -1,0 +1,26 @@
+"""Packed test weights, with ggml's own reading of them."""
+
+import pytest
+import torch
+
+from strata_kernels import ggml, quant_types
+
+every_type = pytest.mark.parametrize("qtype", quant_types.ALL, ids=lambda qtype: qtype.name)
+
+
+def random_blocks(qtype, *shape, seed=0):
+    """uint8 [..., row bytes], and its float32 values. Magnitudes vary along a row, so that sub-block scales do."""
+    generator = torch.Generator().manual_seed(seed)
+    spread = torch.rand(*shape[:-1], -(-shape[-1] // 16), generator=generator).repeat_interleave(16, -1)
+    values = torch.randn(shape, generator=generator) * (0.2 + spread[..., : shape[-1]]) / shape[-1] ** 0.5
+    blocks = ggml.quantize(values, qtype)
+    return blocks, ggml.dequantize(blocks, qtype)
+
+
+def awkward_width(qtype):
+    """An odd number of blocks, so that rows start at every alignment that the type allows."""
+    return 72 if qtype.is_float else 3 * qtype.block_weights
+
+
+def relative_error(actual, expected):
+    return float((actual.cpu().double() - expected.double()).norm() / expected.double().norm())

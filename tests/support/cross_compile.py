@@ -1,0 +1,79 @@
+"""Compile every kernel for a card that is not here: `python -m tests.support.cross_compile SM [TYPE ...]`.
+
+Prints a JSON line per kernel with its shared memory. It runs in a process of its own, with the interpreter off.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from strata_kernels import dense, grouping, lookup, quant_types, stopwatch
+from strata_kernels.experts import ExpertPass, ExpertShape
+
+HIDDEN, EXPERTS, TOP_K = 2560, 512, 10
+
+
+class AbsentCard:
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+
+def compile_instead_of_launching(capability, on_kernel):
+    triton.runtime.driver.set_active(AbsentCard(capability))
+    run = JITFunction.run
+    JITFunction.run = lambda self, *args, warmup, **kwargs: on_kernel(run(self, *args, warmup=True, **kwargs))
+
+
+def launch_typed_kernels(qtype, dtype):
+    x, matrix = torch.empty(4, HIDDEN, dtype=dtype), dense.PackedMatrix(0, qtype, HIDDEN, HIDDEN)
+    dense.expand_rows(matrix, torch.empty_like(x))
+    for num_tokens in (1, 4):
+        dense.matvec(matrix, x[:num_tokens], torch.empty_like(x))
+    ids, placement = torch.empty(4, TOP_K, dtype=torch.int32), lookup.Placement.empty(EXPERTS, x.device)
+    shape = ExpertShape(HIDDEN, 768 if qtype.block_weights == 256 else 640, qtype, qtype, qtype)
+    work = ExpertPass(shape, x, ids, placement.addresses)
+    work.run_lane(placement.lanes, 0)
+    for pairs_per_tile in (32, 128):
+        work.run_range(grouping.PairGroups(ids, ids, ids, pairs_per_tile), range(EXPERTS))
+
+
+def launch_untyped_kernels(dtype):
+    ids, longs = torch.empty(4, TOP_K, dtype=torch.int32), torch.empty(8, dtype=torch.int64)
+    placement = lookup.Placement.empty(EXPERTS, ids.device)
+    pool, sources = lookup.Pool(longs, ids, ids, longs), lookup.Sources(longs, longs)
+    layer = lookup.LayerLookup(pool, 0, sources, (704000, 704000, 921600), placement, longs)
+    for mode in lookup.Mode:
+        layer.place(ids, mode)
+    layer.fetch()
+    grouping.group_pairs(ids, EXPERTS, 32)
+    grouping.combine(torch.empty(4 * TOP_K, HIDDEN, dtype=dtype), ids, ids.float(), longs)
+    stopwatch.start(longs)
+    stopwatch.stop(longs)
+
+
+def main():
+    capability, label = int(sys.argv[1]), ""
+    compile_instead_of_launching(
+        capability,
+        lambda kernel: print(json.dumps({"type": label, "kernel": kernel.name, "shared": kernel.metadata.shared})),
+    )
+    launch_untyped_kernels(torch.bfloat16)
+    for label in sys.argv[2:]:
+        launch_typed_kernels(quant_types.BY_NAME[label], torch.bfloat16)
+
+
+if __name__ == "__main__":
+    main()

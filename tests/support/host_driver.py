@@ -1,0 +1,80 @@
+"""Strata's CUDA driver calls played by the operating system, so that the tiers run in Triton's interpreter.
+
+Pages are real mappings: touching one that has no memory ends the process, as it would on a card.
+"""
+
+import ctypes
+import mmap
+import os
+
+import torch
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_FIXED, _NOWHERE = 0x10, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+
+class HostDriver:
+    device = torch.device("cpu")
+
+    def __init__(self, capacity=1 << 40, granule=1 << 21):
+        self.capacity, self.granule = capacity, granule
+        self.pages = {}
+        self.torch_limit = None
+
+    @property
+    def used_bytes(self):
+        return sum(self.pages.values())
+
+    def reserve(self, num_bytes):
+        return _libc.mmap(None, num_bytes, 0, _NOWHERE, -1, 0)
+
+    def tensor_at(self, address, num_bytes):
+        return torch.frombuffer((ctypes.c_uint8 * num_bytes).from_address(address), dtype=torch.uint8)
+
+    def create_page(self, num_bytes):
+        if self.used_bytes + num_bytes > self.capacity:
+            raise torch.OutOfMemoryError("the card is full")
+        page = os.memfd_create("page")
+        os.ftruncate(page, num_bytes)
+        self.pages[page] = num_bytes
+        return page
+
+    def release_page(self, page):
+        del self.pages[page]
+        os.close(page)
+
+    def map(self, address, num_bytes, page):
+        assert _libc.mmap(address, num_bytes, 3, mmap.MAP_SHARED | _FIXED, page, 0) == address
+
+    def unmap(self, address, num_bytes):
+        assert _libc.mmap(address, num_bytes, 0, _NOWHERE | _FIXED, -1, 0) == address
+
+    def pin(self, address, num_bytes, read_only):
+        return address
+
+    def upload(self, copies):
+        for copy in copies:
+            ctypes.memmove(*copy)
+
+    def limit_torch(self, num_bytes):
+        self.torch_limit = num_bytes
+
+    def torch_bytes(self):
+        return 0
+
+    peak_torch_bytes = torch_bytes
+
+    def synchronize(self):
+        """The interpreter has finished by the time that a launch returns."""
+
+    enter_thread = release_torch_cache = synchronize
+
+
+def driver_for(device):
+    if device.type == "cpu":
+        return HostDriver()
+    from strata_vllm.memory.driver import Driver
+
+    return Driver(device)
