@@ -76,7 +76,9 @@ def expand_rows(matrix: PackedMatrix, out: torch.Tensor, indices: torch.Tensor |
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["address", "num_rows", "num_tokens", "out_stride"], do_not_specialize_on_alignment=["out"])
+@triton.jit(
+    do_not_specialize=["address", "num_rows", "num_tokens", "out_stride"], do_not_specialize_on_alignment=["out"]
+)
 def _matvec(
     out: tl.tensor,
     x: tl.tensor,

@@ -102,5 +102,7 @@ def combine(
     """Each token's weighted sum of its pairs' outputs. A running `stopwatch` is stopped, which saves a launch."""
     (num_tokens, top_k), hidden = ids.shape, outputs.shape[1]
     out = outputs.new_empty(num_tokens, hidden)
-    _combine[num_tokens, triton.cdiv(hidden, 512)](out, outputs, ids, weights, stopwatch, hidden, top_k, 512, num_warps=2)
+    _combine[num_tokens, triton.cdiv(hidden, 512)](
+        out, outputs, ids, weights, stopwatch, hidden, top_k, 512, num_warps=2
+    )
     return out

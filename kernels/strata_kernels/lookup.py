@@ -64,7 +64,9 @@ class Placement(NamedTuple):
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        return cls(zeros(3, num_experts, dtype=torch.int64), zeros(num_experts), zeros(1 + num_experts), zeros(num_experts))
+        return cls(
+            zeros(3, num_experts, dtype=torch.int64), zeros(num_experts), zeros(1 + num_experts), zeros(num_experts)
+        )
 
 
 @triton.jit

@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from strata_kernels.formats import decode
 from strata_kernels.formats.bits import INTERPRETED, half_of, load_words, permute_bytes
 from strata_kernels.quant_types import QuantType
 
@@ -22,7 +23,7 @@ def units_per_tile(qtype: QuantType, num_columns: int, most: int) -> int:
 def _decode(base: tl.tensor, rows: tl.tensor, units: tl.tensor, grid: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     PER_BLOCK: tl.constexpr = FORMAT.block_weights // 32
     blocks = rows[:, None] + (units // PER_BLOCK * FORMAT.block_bytes)[None, :]
-    return FORMAT.decode(base, blocks, (units % PER_BLOCK)[None, :], grid)
+    return decode(base, blocks, (units % PER_BLOCK)[None, :], grid, FORMAT)
 
 
 @triton.jit
@@ -52,10 +53,12 @@ def _stack(values: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _load_floats(base: tl.tensor, rows: tl.tensor, at: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tuple:
-    if FORMAT.float_type == "fp32":
+def _load_floats(
+    base: tl.tensor, rows: tl.tensor, at: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
+    if FORMAT.name == "F32":
         typed = base.to(tl.pointer_type(tl.float32))
-    elif FORMAT.float_type == "fp16":
+    elif FORMAT.name == "F16":
         typed = base.to(tl.pointer_type(tl.float16))
     else:
         typed = base.to(tl.pointer_type(tl.bfloat16))

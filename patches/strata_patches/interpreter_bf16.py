@@ -29,7 +29,9 @@ def apply() -> None:
     @replace(InterpreterBuilder, "binary_op", expects=("lhs", "rhs", "op"))
     def binary_op(stock: Any, self: Any, lhs: TensorHandle, rhs: TensorHandle, op: Any) -> TensorHandle:
         result = stock(self, _widen(lhs), _widen(rhs), op)
-        return _narrow(result.data) if lhs.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        if result.data.dtype == bool:  # the stock label is the operands' type, which a broadcast would convert to
+            return TensorHandle(result.data, tl.int1)
+        return _narrow(result.data) if lhs.dtype.scalar == tl.bfloat16 else result
 
     @replace(InterpreterBuilder, "create_dot", expects=("a", "b"))
     def create_dot(stock: Any, self: Any, a: TensorHandle, b: TensorHandle, *rest: Any) -> TensorHandle:

@@ -27,3 +27,10 @@ def conversation_bytes(config: Config, num_tokens: int, bytes_per_value: int = 2
     state = 4 * config.get("linear_num_value_heads", 0) * config.get("linear_key_head_dim", 0)
     state *= config.get("linear_value_head_dim", 0)
     return (config["num_hidden_layers"] - num_linear) * per_token * bytes_per_value * num_tokens + num_linear * state
+
+
+def conversations_bytes(config: Config, num_tokens: int, num_requests: int, bytes_per_value: int) -> int:
+    """Enough for requests that share `num_tokens`, allowing for vLLM's block rounding and its saved recurrent states."""
+    state = conversation_bytes(config, 0)
+    kv = conversation_bytes(config, num_tokens, bytes_per_value) - state
+    return kv * 9 // 8 + 6 * num_requests * state + 32 * MIB

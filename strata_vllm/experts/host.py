@@ -57,7 +57,10 @@ class HostExperts:
     @classmethod
     def empty(cls, shape: ExpertShape, num_experts: int, host: HostMemory) -> "HostExperts":
         layouts = zip(
-            (shape.width, shape.width, shape.hidden), shape.matrix_bytes, (shape.gate, shape.up, shape.down), strict=True
+            (shape.width, shape.width, shape.hidden),
+            shape.matrix_bytes,
+            (shape.gate, shape.up, shape.down),
+            strict=True,
         )
         matrices = (
             HostMatrices(host.allocate(num_experts * size), 0, size, rows, size, qtype) for rows, size, qtype in layouts

@@ -44,5 +44,7 @@ class StagingLayout:
         for matrices, offsets in zip(layer.matrices, self.offsets(layer).tolist(), strict=True):
             is_contiguous = matrices.stride == matrices.num_bytes
             for first, end in runs if is_contiguous else [(e, e + 1) for run in runs for e in range(*run)]:
-                copies.append((staging + offsets[first], matrices.host_address(first), (end - first) * matrices.num_bytes))
+                copies.append(
+                    (staging + offsets[first], matrices.host_address(first), (end - first) * matrices.num_bytes)
+                )
         return copies

@@ -13,6 +13,7 @@ class Card:
     uuid: str
     name: str
     capability: tuple[int, int]
+    total_bytes: int
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"
@@ -44,6 +45,7 @@ def list_cards() -> list[Card]:
             pynvml.nvmlDeviceGetUUID(handle),
             pynvml.nvmlDeviceGetName(handle),
             tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
+            pynvml.nvmlDeviceGetMemoryInfo(handle).total,
         )
         for index, handle in enumerate(handles)
     ]

@@ -13,12 +13,12 @@ _ATTRIBUTES = ("topk_indices_buffer", "_mtp_hidden_buffer")
 class TokenBuffer:
     def __init__(self, driver: Driver, tensor: torch.Tensor) -> None:
         """Moves `tensor` in place, so every module that shares it follows. Its contents are lost."""
-        self._row_bytes = tensor[0].nbytes
+        self.row_bytes = tensor[0].nbytes
         self.range = PagedRange(driver, tensor.nbytes, driver.granule, forgiving=True)
         tensor.data = self.range.tensor.view(tensor.dtype).view(tensor.shape)
 
     def pages_for(self, num_tokens: int) -> set[int]:
-        return self.range.first_pages(min(num_tokens * self._row_bytes, len(self.range.tensor)))
+        return self.range.first_pages(min(num_tokens * self.row_bytes, len(self.range.tensor)))
 
 
 def adopt_token_buffers(driver: Driver, model: torch.nn.Module) -> list[TokenBuffer]:

@@ -78,3 +78,22 @@ def driver_for(device):
     from strata_vllm.memory.driver import Driver
 
     return Driver(device)
+
+
+class PretendCard:
+    """As on WSL2, it has no figure for a process."""
+
+    index, name = 3, "Pretend"
+    others_bytes = 0
+
+    def __init__(self, driver):
+        self._driver = driver
+
+    def __str__(self):
+        return f"GPU {self.index} ({self.name})"
+
+    def free_bytes(self):
+        return max(0, self._driver.capacity - self._driver.used_bytes - self._driver.torch_bytes() - self.others_bytes)
+
+    def process_bytes(self, pid):
+        return None

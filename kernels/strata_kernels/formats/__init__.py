@@ -16,54 +16,48 @@ from typing import Any, NamedTuple
 
 import gguf.quants
 import torch
+import triton
+import triton.language as tl
 
 from strata_kernels.formats import grid_blocks, k_blocks, small_blocks
 from strata_kernels.quant_types import QuantType
 
 
 class Format(NamedTuple):
-    """What a kernel is compiled for."""
+    """What a kernel is compiled for. Plain values only: Triton hands them to its compile hooks as JSON."""
 
+    name: str
     block_weights: int
     block_bytes: int
-    float_type: str = ""  # Triton's name for the elements of a type that needs no decoder
-    decode: Any = None
     zero: int = 0
     full_bytes: bool = False  # codes reach past 127
     strided: bool = False  # a unit's octets lie 32 weights apart, so that they share their bytes
 
 
-_DECODING: dict[str, dict[str, Any]] = {
-    "F32": {"float_type": "fp32"},
-    "F16": {"float_type": "fp16"},
-    "BF16": {"float_type": "bf16"},
-    "Q2_0": {"decode": small_blocks.q2_0, "zero": 1},
-    "Q4_0": {"decode": small_blocks.q4_0, "zero": 8},
-    "Q4_1": {"decode": small_blocks.q4_1},
-    "Q5_0": {"decode": small_blocks.q5_0, "zero": 16},
-    "Q5_1": {"decode": small_blocks.q5_1},
-    "Q8_0": {"decode": small_blocks.q8_0, "zero": 128, "full_bytes": True},
-    "IQ4_NL": {"decode": small_blocks.iq4_nl, "zero": 128, "full_bytes": True},
-    "MXFP4": {"decode": small_blocks.mxfp4, "zero": 12},
-    "Q2_K": {"decode": k_blocks.q2_k, "strided": True},
-    "Q3_K": {"decode": k_blocks.q3_k, "zero": 4, "strided": True},
-    "Q4_K": {"decode": k_blocks.q4_k},
-    "Q5_K": {"decode": k_blocks.q5_k},
-    "Q6_K": {"decode": k_blocks.q6_k, "zero": 32, "strided": True},
-    "IQ4_XS": {"decode": k_blocks.iq4_xs, "zero": 128, "full_bytes": True},
-    "IQ1_S": {"decode": grid_blocks.iq1_s, "zero": 9},
-    "IQ1_M": {"decode": grid_blocks.iq1_m, "zero": 9},
-    "IQ2_XXS": {"decode": grid_blocks.iq2_xxs, "zero": 64},
-    "IQ2_XS": {"decode": grid_blocks.iq2_xs, "zero": 64},
-    "IQ2_S": {"decode": grid_blocks.iq2_s, "zero": 64},
-    "IQ3_XXS": {"decode": grid_blocks.iq3_xxs, "zero": 64},
-    "IQ3_S": {"decode": grid_blocks.iq3_s, "zero": 64},
+_CODES: dict[str, dict[str, Any]] = {
+    "Q2_0": {"zero": 1},
+    "Q4_0": {"zero": 8},
+    "Q5_0": {"zero": 16},
+    "Q8_0": {"zero": 128, "full_bytes": True},
+    "IQ4_NL": {"zero": 128, "full_bytes": True},
+    "MXFP4": {"zero": 12},
+    "Q2_K": {"strided": True},
+    "Q3_K": {"zero": 4, "strided": True},
+    "Q6_K": {"zero": 32, "strided": True},
+    "IQ4_XS": {"zero": 128, "full_bytes": True},
+    "IQ1_S": {"zero": 9},
+    "IQ1_M": {"zero": 9},
+    "IQ2_XXS": {"zero": 64},
+    "IQ2_XS": {"zero": 64},
+    "IQ2_S": {"zero": 64},
+    "IQ3_XXS": {"zero": 64},
+    "IQ3_S": {"zero": 64},
 }
 
 
 @cache
 def format_of(qtype: QuantType) -> Format:
-    return Format(qtype.block_weights, qtype.block_bytes, **_DECODING[qtype.name])
+    return Format(qtype.name, qtype.block_weights, qtype.block_bytes, **_CODES.get(qtype.name, {}))
 
 
 @cache
@@ -75,3 +69,50 @@ def grid_of(qtype: QuantType, device: torch.device) -> torch.Tensor | None:
     table.init_grid()
     codes = 8 * (table.grid + 1) if qtype.name.startswith("IQ1") else table.grid + 64
     return torch.from_numpy(codes.astype("uint8").ravel()).to(device)
+
+
+@triton.jit
+def decode(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+    if FORMAT.name == "Q2_0":
+        decoded = small_blocks.q2_0(base, block, unit, grid)
+    elif FORMAT.name == "Q4_0":
+        decoded = small_blocks.q4_0(base, block, unit, grid)
+    elif FORMAT.name == "Q4_1":
+        decoded = small_blocks.q4_1(base, block, unit, grid)
+    elif FORMAT.name == "Q5_0":
+        decoded = small_blocks.q5_0(base, block, unit, grid)
+    elif FORMAT.name == "Q5_1":
+        decoded = small_blocks.q5_1(base, block, unit, grid)
+    elif FORMAT.name == "Q8_0":
+        decoded = small_blocks.q8_0(base, block, unit, grid)
+    elif FORMAT.name == "IQ4_NL":
+        decoded = small_blocks.iq4_nl(base, block, unit, grid)
+    elif FORMAT.name == "MXFP4":
+        decoded = small_blocks.mxfp4(base, block, unit, grid)
+    elif FORMAT.name == "Q2_K":
+        decoded = k_blocks.q2_k(base, block, unit, grid)
+    elif FORMAT.name == "Q3_K":
+        decoded = k_blocks.q3_k(base, block, unit, grid)
+    elif FORMAT.name == "Q4_K":
+        decoded = k_blocks.q4_k(base, block, unit, grid)
+    elif FORMAT.name == "Q5_K":
+        decoded = k_blocks.q5_k(base, block, unit, grid)
+    elif FORMAT.name == "Q6_K":
+        decoded = k_blocks.q6_k(base, block, unit, grid)
+    elif FORMAT.name == "IQ4_XS":
+        decoded = k_blocks.iq4_xs(base, block, unit, grid)
+    elif FORMAT.name == "IQ1_S":
+        decoded = grid_blocks.iq1_s(base, block, unit, grid)
+    elif FORMAT.name == "IQ1_M":
+        decoded = grid_blocks.iq1_m(base, block, unit, grid)
+    elif FORMAT.name == "IQ2_XXS":
+        decoded = grid_blocks.iq2_xxs(base, block, unit, grid)
+    elif FORMAT.name == "IQ2_XS":
+        decoded = grid_blocks.iq2_xs(base, block, unit, grid)
+    elif FORMAT.name == "IQ2_S":
+        decoded = grid_blocks.iq2_s(base, block, unit, grid)
+    elif FORMAT.name == "IQ3_XXS":
+        decoded = grid_blocks.iq3_xxs(base, block, unit, grid)
+    elif FORMAT.name == "IQ3_S":
+        decoded = grid_blocks.iq3_s(base, block, unit, grid)
+    return decoded

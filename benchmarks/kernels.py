@@ -1,0 +1,119 @@
+"""Times Strata's kernels at Flash-Next's shapes, beside the card's own ceilings. Needs a GPU and no model."""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from strata_kernels import dense, grouping
+from strata_kernels.experts import ExpertPass, ExpertShape
+from strata_kernels.lookup import Mode
+from strata_kernels.quant_types import BY_NAME, QuantType
+from strata_vllm.experts.cache import ExpertCache
+from strata_vllm.experts.host import HostExperts
+from strata_vllm.memory.driver import Driver
+from strata_vllm.memory.host import HostMemory
+
+HIDDEN, WIDTH, EXPERTS, TOP_K, VOCAB = 2560, 640, 512, 10, 248320
+EXPERT_TYPES = (("IQ3_XXS", "IQ4_NL"), ("IQ2_S", "Q2_0"), ("Q4_K", "Q5_1"))
+ROTATED_BYTES = 1 << 30  # many times any L2
+
+
+def seconds_each(run: Callable[[int], object], count: int) -> float:
+    """The median time of `run(i)`, from replays of a graph that holds `count` of them."""
+    run(0)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for i in range(count):
+            run(i)
+    times = []
+    for _ in range(5):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3 / count)
+    return statistics.median(times)
+
+
+def random_ids(num_tokens: int) -> torch.Tensor:
+    return torch.rand(num_tokens, EXPERTS, device="cuda").topk(TOP_K).indices.int()
+
+
+def time_dense(weights: torch.Tensor, qtype: QuantType, num_rows: int, num_columns: int, num_tokens: int) -> float:
+    size = qtype.num_bytes(num_rows * num_columns)
+    x = torch.randn(num_tokens, num_columns, dtype=torch.bfloat16, device="cuda")
+    out, copies = x.new_empty(num_tokens, num_rows), min(32, len(weights) // size)
+
+    def run(i: int) -> None:
+        dense.linear(dense.PackedMatrix(weights.data_ptr() + i * size, qtype, num_rows, num_columns), x, out)
+
+    return seconds_each(run, copies)
+
+
+def time_experts(weights: torch.Tensor, shape: ExpertShape, num_tokens: int) -> float:
+    starts = weights.data_ptr() + torch.arange(EXPERTS) % (len(weights) // shape.num_bytes) * shape.num_bytes
+    addresses = (starts + torch.tensor([0, *shape.matrix_bytes[:2]]).cumsum(0)[:, None]).cuda()
+    x = torch.randn(num_tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
+    steps = [random_ids(num_tokens) for _ in range(32 if num_tokens <= 16 else 1)]
+    lanes = torch.zeros(EXPERTS, dtype=torch.int32, device="cuda")
+
+    def run(i: int) -> None:
+        work = ExpertPass(shape, x, steps[i], addresses)
+        if num_tokens <= 16:
+            work.run_lane(lanes, 0)
+        else:
+            work.run_range(grouping.group_pairs(steps[i], EXPERTS, 32 if num_tokens < 1024 else 128), range(EXPERTS))
+
+    return seconds_each(run, len(steps))
+
+
+def make_cache(shape: ExpertShape) -> ExpertCache:
+    driver = Driver(torch.device("cuda:0"))
+    cache = ExpertCache(driver, [HostExperts.empty(shape, EXPERTS, HostMemory(driver))], 16 * shape.num_bytes)
+    cache.grow_to(ROTATED_BYTES)
+    return cache
+
+
+def time_misses(cache: ExpertCache, num_misses: int, fetch: Callable[[], object]) -> float:
+    """A look-up and its fetch, with the other experts of the step resident."""
+    steps = torch.arange(TOP_K, dtype=torch.int32, device="cuda").repeat(32, 1, 1)
+    steps[:, 0, :num_misses] = TOP_K + torch.arange(32 * num_misses).view(32, num_misses)
+
+    def run(i: int) -> None:
+        cache.lookups[0].place(steps[i], Mode.DECODE)
+        fetch()
+
+    return seconds_each(run, len(steps))
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    weights = torch.randint(256, (ROTATED_BYTES,), dtype=torch.uint8, device="cuda")
+    other, pinned = torch.empty_like(weights), torch.empty(ROTATED_BYTES // 4, dtype=torch.uint8, pin_memory=True)
+    memory = 2 * len(weights) / seconds_each(lambda _: other.copy_(weights), 4)
+    link = len(pinned) / seconds_each(lambda _: other[: len(pinned)].copy_(pinned, non_blocking=True), 2)
+    print(f"{torch.cuda.get_device_name()}: memory {memory / 1e9:.0f} GB/s, link {link / 1e9:.1f} GB/s")
+
+    for qtype in map(BY_NAME.__getitem__, ("Q8_0", "Q4_K", "Q6_K")):
+        for rows, columns in ((VOCAB, HIDDEN), (16384, HIDDEN), (HIDDEN, 6144)):
+            one, four = (time_dense(weights, qtype, rows, columns, num_tokens) for num_tokens in (1, 4))
+            share = qtype.num_bytes(rows * columns) / one / memory
+            print(
+                f"dense {qtype.name} {rows}x{columns}: {one * 1e6:.1f} us, {share:.0%} of memory; 4 tokens {four * 1e6:.1f} us"
+            )
+    for gate, down in EXPERT_TYPES:
+        shape = ExpertShape(HIDDEN, WIDTH, BY_NAME[gate], BY_NAME[gate], BY_NAME[down])
+        times = (f"{n} tokens {time_experts(weights, shape, n) * 1e6:.0f} us" for n in (1, 4, 16, 256, 8192))
+        print(f"experts {gate} and {down}: {', '.join(times)}")
+    cache = make_cache(shape)
+    none, one, eight = map(partial(time_misses, cache, fetch=cache.lookups[0].fetch), (0, 1, 8))
+    share = 8 * shape.num_bytes / eight / link
+    print(f"look-up and fetch: no miss {none * 1e6:.1f} us, one {one * 1e6:.1f} us, eight at {share:.0%} of the link")
+
+
+if __name__ == "__main__":
+    main()

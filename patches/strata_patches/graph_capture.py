@@ -1,0 +1,58 @@
+"""Let one size of CUDA graph fail to capture, and run that size without a graph.
+
+vLLM captures every size in one loop with no error handling, and dispatches to sizes without checking that they exist.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
+
+from strata_patches.replace import replace, require
+
+
+def apply(on_failure: Callable[[int, Exception], None]) -> None:
+    @replace(CudaGraphManager, "capture", expects=("create_forward_fn", "stream"))
+    def capture(stock: Any, self: CudaGraphManager, *args: Any, **kwargs: Any) -> None:
+        require(isinstance(self._capture_descs, dict) and isinstance(self.graphs, dict), "CudaGraphManager")
+        planned, stream = self._capture_descs, torch.cuda.current_stream()
+        pending = list(planned.get(CUDAGraphMode.FULL, ()))
+        while True:
+            self._capture_descs = {CUDAGraphMode.FULL: pending}
+            try:
+                stock(self, *args, **kwargs)
+                break
+            except Exception as error:
+                missing = [desc for desc in pending if desc not in self.graphs]
+                if not missing:
+                    raise
+                _leave_capture(self, stream)
+                on_failure(missing[0].num_tokens, error)
+                pending = missing[1:]
+        self._capture_descs = planned
+
+    @replace(CudaGraphManager, "dispatch", expects=("num_reqs", "num_tokens"))
+    def dispatch(
+        stock: Any, self: CudaGraphManager, num_reqs: int, num_tokens: int, *args: Any, **kwargs: Any
+    ) -> BatchExecutionDescriptor:
+        desc = stock(self, num_reqs, num_tokens, *args, **kwargs)
+        if desc.cg_mode == CUDAGraphMode.FULL and desc not in self.graphs:
+            return BatchExecutionDescriptor(cg_mode=CUDAGraphMode.NONE, num_tokens=num_tokens, num_reqs=num_reqs)
+        return desc
+
+
+def _leave_capture(manager: CudaGraphManager, stream: torch.cuda.Stream) -> None:
+    """When CUDA rejects a capture, torch raises before it has put its own state back."""
+    torch.cuda.set_stream(stream)
+    try:
+        torch._C._cuda_endAllocateToPool(manager.device.index, manager.pool)
+    except RuntimeError:
+        pass  # the capture had ended, or never began
+    else:
+        # Only a capture that ends well takes the random generator out of capture mode.
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            torch.zeros(1, device=manager.device)
+    manager.pool = torch.cuda.graph_pool_handle()  # torch asserts if a pool whose graphs have all gone is used again
+    torch.cuda.set_stream(stream)

@@ -1,0 +1,22 @@
+"""Build qwen4_exp's n-gram table from a class of ours.
+
+The model picks the table's class from a fixed list. With offloading off it picks the one replaced here.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from vllm.models.qwen4_exp.nvidia import ngram_embedding
+
+from strata_patches.replace import require
+
+
+@contextmanager
+def built_from(table_class: type) -> Iterator[None]:
+    require(issubclass(table_class, ngram_embedding.Qwen4ExpPLEHostStagedEmbedding), "The n-gram table's base class")
+    stock = ngram_embedding.Qwen4ExpPLEDeviceEmbedding
+    ngram_embedding.Qwen4ExpPLEDeviceEmbedding = table_class
+    try:
+        yield
+    finally:
+        ngram_embedding.Qwen4ExpPLEDeviceEmbedding = stock

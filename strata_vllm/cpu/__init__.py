@@ -1,0 +1,1 @@
+"""Trial mode: the CUDA wheel of vLLM on a machine with no GPU."""

@@ -1,0 +1,74 @@
+"""Paged causal attention in plain torch. The cache is [blocks, KV heads, tokens in a block, key and value]."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata, MultipleOf
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
+
+
+class TorchAttentionBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in vLLM
+        super().__init__(*args, **kwargs)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Any:
+        return common_attn_metadata
+
+
+class TorchAttention(CPUAttentionBackendImpl):
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:
+        (tokens,) = (slot_mapping >= 0).nonzero(as_tuple=True)
+        slots, block_size = slot_mapping[tokens], kv_cache.shape[2]
+        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key[tokens], value[tokens]], dim=-1)
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: CommonAttentionMetadata | None,
+        output: torch.Tensor,
+        **scales: Any,
+    ) -> torch.Tensor:
+        output.zero_()
+        if attn_metadata is None:
+            return output
+        bounds = attn_metadata.query_start_loc.tolist()
+        for request, length in enumerate(attn_metadata.seq_lens[: attn_metadata.num_reqs].tolist()):
+            tokens = slice(*bounds[request : request + 2])
+            if length and tokens.stop > tokens.start:
+                blocks = attn_metadata.block_table_tensor[request, : -(-length // kv_cache.shape[2])]
+                context = kv_cache[blocks.long()].transpose(0, 1).flatten(1, 2)[:, :length]
+                output[tokens] = self._attend(query[tokens], *context.float().chunk(2, dim=-1))
+        return output
+
+    def _attend(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """The queries, [tokens, heads, size], are the last positions of the context, [KV heads, length, size]."""
+        positions = torch.arange(keys.shape[1])
+        distance = positions[-len(query) :, None] - positions
+        visible = (distance >= 0) & (distance < (self.sliding_window if self.sliding_window > 0 else len(positions)))
+        attended = functional.scaled_dot_product_attention(
+            query.transpose(0, 1).float()[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
+        )
+        return attended[0].transpose(0, 1)
+
+
+class TorchAttentionBackend(CPUAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[TorchAttention]:
+        return TorchAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[TorchAttentionBuilder]:
+        return TorchAttentionBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]

@@ -1,0 +1,1 @@
+"""Strata's workers and scheduler."""

@@ -1,0 +1,188 @@
+"""A worker whose steps get their memory from the expert cache, and survive running out of it."""
+
+import time
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
+from vllm.v1.attention.backends.utils import record_kv_cache_layout
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import ModelRunnerOutput
+
+from strata_patches import kv_allocation
+from strata_placement import estimates
+from strata_vllm.engine import startup
+from strata_vllm.engine.base_worker import StrataWorker
+from strata_vllm.engine.messages import StepNotes, StepOutput
+from strata_vllm.experts.cache import ExpertCache
+from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.memory.cards import Card
+from strata_vllm.memory.driver import Driver
+from strata_vllm.memory.gauge import Gauge
+from strata_vllm.memory.guard import Guard
+from strata_vllm.memory.host import HostMemory
+from strata_vllm.memory.kv_pages import KvPages, new_blocks
+from strata_vllm.memory.manager import VramManager
+from strata_vllm.memory.token_buffers import adopt_token_buffers
+from strata_vllm.monitoring.card_probe import CardProbe
+from strata_vllm.monitoring.monitor import Monitor
+
+logger = init_logger(f"vllm.{__name__}")
+
+MIN_DECODE_TOKENS = 16
+PROMPT_LOGPROB_ROWS = 1024  # vLLM scores a prompt this many tokens at a time
+
+
+class ElasticWorker(StrataWorker):
+    driver: Driver
+    experts: GpuExperts
+    memory: VramManager
+    _guard: Guard | None = None
+    _probe: CardProbe | None = None
+    _attempt: int | None = None  # of the step being run; None in warm-up
+    _failed_attempt = -1
+    _failures_in_a_row = 0
+
+    @abstractmethod
+    def _open_card(self) -> Card: ...
+
+    @abstractmethod
+    def _open_driver(self) -> Driver: ...
+
+    def init_device(self) -> None:
+        self._gauge = Gauge(self._open_card(), self.settings.cap)
+        self._scoring_prompts: set[str] = set()
+        super().init_device()
+        self.driver = self._open_driver()
+
+    def determine_available_memory(self) -> int:
+        """The KV cache's capacity. It is address space: memory follows use."""
+        return startup.conversation_capacity(self)
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        record_kv_cache_layout(self.cache_config, kv_cache_config.kv_cache_layout)
+        layout = self.cache_config.get_resolved_kv_cache_layout()
+        self.memory.kv = KvPages(
+            self.driver, kv_cache_config, layout.is_block_compact and not layout.is_block_outermost
+        )
+        with kv_allocation.allocated_from(self.memory.kv.range.tensor):
+            super().initialize_from_config(kv_cache_config)
+
+    def compile_or_warm_up_model(self) -> Any:
+        startup.warm_up_prompts(self)
+        times = super().compile_or_warm_up_model()
+        assert self.memory.kv is not None
+        self.memory.kv.keep_only([])
+        self.memory.open()
+        self.scheduler_config.max_num_scheduled_tokens = self.memory.chunk  # until a step's output says otherwise
+        startup.log_plan(self)
+        self._guard = Guard(self.driver, self.memory)
+        self._probe = CardProbe(self.driver, self.experts, self.memory, self.weights, startup.describe_plan(self))
+        self.monitor = Monitor(self._probe)
+        return times
+
+    def shutdown(self) -> None:
+        if self._guard:
+            self._guard.stop()
+        super().shutdown()
+
+    def forget_partial_step(self) -> None:
+        """Clear what a forward pass that raised has left behind."""
+        self.driver.synchronize()
+        self.model_runner.execute_model_state = None
+        for module in self.get_model().modules():
+            if isinstance(module, SharedExperts):
+                module._output = [None] * len(module._output)
+
+    def _host_memory(self) -> HostMemory:
+        return HostMemory(self.driver)
+
+    def _expert_runner(self) -> GpuExperts:
+        settings, cache = self.settings, ExpertCache(self.driver, self.weights.expert_layers, self.settings.cache)
+        largest_graph = max(self.compilation_config.cudagraph_capture_sizes or [0])
+        self.experts = GpuExperts(self.driver, cache, max(MIN_DECODE_TOKENS, largest_graph))
+        token_buffers = adopt_token_buffers(self.driver, self.get_model())
+        self.driver.release_torch_cache()
+        cost = estimates.prompt_cost(self.weights.checkpoint.config, cache.staging.num_bytes)
+        largest_chunk = self.scheduler_config.max_num_batched_tokens
+        self.memory = VramManager(
+            self.driver, self._gauge, self.experts, token_buffers, settings.reserve, cost, largest_chunk
+        )
+        return self.experts
+
+    def _execute(self, step: SchedulerOutput) -> Any:
+        notes, kv = StepNotes.of(step), self.memory.kv
+        assert kv is not None
+        self._attempt = notes.attempt if notes else None
+        with self.memory.lock:
+            if notes and notes.kept_blocks is not None:
+                kv.keep_only(notes.kept_blocks)
+            kv.use(list(new_blocks(step)))
+            if not self._has_failed:
+                try:
+                    self._make_room(step)
+                    return super()._execute(step)
+                except torch.OutOfMemoryError as error:
+                    self._note_failure(error)
+                self._recover()  # outside the handler, whose traceback holds the step's tensors
+            return self._skip(step)
+
+    def _sample(self, grammar_output: Any) -> Any:
+        with self.memory.lock:
+            if not self._has_failed:
+                try:
+                    output = super()._sample(grammar_output)
+                    self._failures_in_a_row = 0
+                    return output
+                except torch.OutOfMemoryError as error:
+                    self._note_failure(error)
+                self._recover()
+        return StepOutput(req_ids=[], max_tokens=self.memory.chunk, ran_out_of_memory=True)
+
+    def _finish(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
+        output = super()._finish(output)
+        return output if isinstance(output, StepOutput | None) else StepOutput.of(output, self.memory.chunk)
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._attempt is not None and self._attempt <= self._failed_attempt
+
+    def _make_room(self, step: SchedulerOutput) -> None:
+        self._scoring_prompts -= step.finished_req_ids
+        for request in step.scheduled_new_reqs:
+            if request.sampling_params and request.sampling_params.prompt_logprobs is not None:
+                self._scoring_prompts.add(request.req_id)
+        num_scored = sum(step.num_scheduled_tokens.get(name, 0) for name in self._scoring_prompts)
+        rows = min(num_scored, PROMPT_LOGPROB_ROWS) if num_scored > self.experts.max_decode_tokens else 0
+        logprob_bytes = rows * self.model_config.get_vocab_size() * 8  # the logits, and a float32 copy
+        if self._probe and step.scheduled_new_reqs:
+            self._probe.request_began()
+        self.memory.prepare(step.total_num_scheduled_tokens, logprob_bytes, bool(step.scheduled_new_reqs))
+
+    def _note_failure(self, error: torch.OutOfMemoryError) -> None:
+        if self._attempt is None or self._probe is None:
+            raise error
+        self._failed_attempt = self._attempt
+        self._failures_in_a_row += 1
+        self._probe.num_out_of_memory += 1
+        logger.warning(
+            "%s ran out of memory in a step. The expert cache shrinks, and running requests are recomputed. (%.160s)",
+            self._gauge.card, str(error),
+        )  # fmt: skip
+
+    def _recover(self) -> None:
+        self.forget_partial_step()
+        assert self.memory.kv is not None
+        self.memory.kv.keep_only([])  # the scheduler is about to drop every block
+        self.memory.recover()
+        time.sleep(0.1 * min(2 ** (self._failures_in_a_row - 1) - 1, 50))  # another program may soon let go
+
+    def _skip(self, step: SchedulerOutput) -> Any:
+        """Run nothing, but let the runner forget the requests that have ended."""
+        endings = SchedulerOutput.make_empty()
+        endings.finished_req_ids, endings.preempted_req_ids = step.finished_req_ids, step.preempted_req_ids
+        output = super()._execute(endings)
+        return None if step.total_num_scheduled_tokens else output

@@ -1,0 +1,50 @@
+"""What Strata's scheduler and worker tell each other, riding on vLLM's own messages."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
+
+
+@dataclass(frozen=True)
+class StepNotes:
+    """From the scheduler."""
+
+    attempt: int  # goes up after each failed step; steps scheduled before that was known must not run
+    kept_blocks: list[int] | None  # if given, the only KV blocks whose contents still matter
+
+    def attach(self, step: SchedulerOutput) -> None:
+        step.strata_notes = self
+
+    @staticmethod
+    def of(step: SchedulerOutput) -> "StepNotes | None":
+        """None for vLLM's warm-up steps."""
+        return getattr(step, "strata_notes", None)
+
+
+@dataclass
+class StepOutput(ModelRunnerOutput):
+    """From the worker."""
+
+    max_tokens: int = 0  # the largest step that memory allows now
+    ran_out_of_memory: bool = False
+
+    @classmethod
+    def of(cls, output: ModelRunnerOutput, max_tokens: int) -> "StepOutput":
+        return cls(**{field.name: getattr(output, field.name) for field in fields(output)}, max_tokens=max_tokens)
+
+
+class PendingOutput(AsyncModelRunnerOutput):
+    """Passes a step's output through `finish` once the device has produced it."""
+
+    def __init__(
+        self, pending: AsyncModelRunnerOutput, finish: Callable[[ModelRunnerOutput], ModelRunnerOutput]
+    ) -> None:
+        self._pending, self._finish = pending, finish
+
+    def get_output(self) -> ModelRunnerOutput:
+        return self._finish(self._pending.get_output())
+
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self._pending.get_kv_connector_output()

@@ -1,0 +1,76 @@
+"""vLLM's scheduler, following the worker's memory: the chunk that it can fund, and steps that it could not run."""
+
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from strata_vllm.engine.messages import StepNotes, StepOutput
+from strata_vllm.engine.retention import Retention
+
+logger = init_logger(f"vllm.{__name__}")
+
+MAX_FAILURES_IN_A_ROW = 8
+
+
+class SyncStrataScheduler(Scheduler):
+    max_num_scheduled_tokens: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._retention = Retention(self.kv_cache_manager.block_pool)
+        self._largest_step = self.max_num_scheduled_tokens
+        self._attempt = 0
+        self._failures: dict[str, int] = {}  # by request, since it last produced a token
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        step = super().schedule(*args, **kwargs)
+        is_due = self._retention.is_due(is_idle=not self.running)
+        StepNotes(self._attempt, self._retention.trim() if is_due else None).attach(step)
+        return step
+
+    def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:
+        hopeless: list[Request] = []
+        if isinstance(output, StepOutput):
+            self.max_num_scheduled_tokens = min(self._largest_step, output.max_tokens)
+            if output.ran_out_of_memory and step.strata_notes.attempt == self._attempt:
+                hopeless = self._start_again(step)
+            for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
+                if tokens:
+                    self._failures.pop(request_id, None)
+        outputs = super().update_from_output(step, output)
+        for request in hopeless:
+            ending = EngineCoreOutput(request.request_id, [], finish_reason=request.get_finished_reason())
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
+        return outputs
+
+    def _start_again(self, failed: SchedulerOutput) -> list[Request]:
+        """Recompute every running request. Returns those given up on.
+
+        Running the step again would advance recurrent state twice. The prefix cache goes too, since vLLM enters blocks
+        there when it schedules them, before they are computed.
+        """
+        self._attempt += 1
+        self.reset_prefix_cache(reset_running_requests=True)
+        self._failures = {
+            name: self._failures.get(name, 0) + (name in failed.num_scheduled_tokens) for name in self.requests
+        }
+        hopeless = [self.requests[name] for name, count in self._failures.items() if count >= MAX_FAILURES_IN_A_ROW]
+        if hopeless:
+            logger.error("Ending %d requests that ran out of VRAM %d times.", len(hopeless), MAX_FAILURES_IN_A_ROW)
+            self.finish_requests([request.request_id for request in hopeless], RequestStatus.FINISHED_ERROR)
+        return hopeless
+
+    def _free_request_blocks(self, request: Request) -> None:
+        tables = self.kv_cache_manager.get_block_ids(request.request_id)
+        self._retention.record(len({block for table in tables for block in table} - {0}))
+        super()._free_request_blocks(request)
+
+
+class AsyncStrataScheduler(SyncStrataScheduler, AsyncScheduler):
+    pass

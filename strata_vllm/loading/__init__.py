@@ -1,0 +1,1 @@
+"""Putting weights where they belong, through vLLM's quantization and loader seams."""

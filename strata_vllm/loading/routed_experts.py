@@ -1,0 +1,89 @@
+"""vLLM's routed experts, with no weights of its own. Routing and shared experts stay vLLM's."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+from strata_kernels.experts import ExpertShape
+from strata_vllm.errors import StrataError
+from strata_vllm.experts.host import HostExperts
+from strata_vllm.gguf import LayerExperts
+from strata_vllm.loading.floats import FLOAT_TYPES
+from strata_vllm.loading.weights import ModelWeights
+
+_SHARDS = ("w1", "w3", "w2")  # vLLM's names for gate, up and down
+
+
+class TieredExpertsMethod(FusedMoEMethodBase):
+    requires_device_loading = False
+
+    def __init__(self, moe: Any, weights: ModelWeights) -> None:
+        super().__init__(moe)
+        self._weights = weights
+        self._index = -1
+        self._missing: set[tuple[int, str]] = set()
+
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        return torch.int32
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        return None
+
+    def create_weights(
+        self,
+        layer: RoutedExperts,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        is_plain = not (self.moe.has_bias or layer.apply_router_weight_on_input or layer.swiglu_limit)
+        if layer.activation.value != "silu" or not is_plain or hidden_size % 8:
+            raise StrataError(f"{layer.layer_name} is not a plain SwiGLU expert layer, the only kind that Strata runs.")
+        if self._weights.checkpoint.gguf:
+            return  # the loader calls `load`
+        shape = ExpertShape(hidden_size, intermediate_size_per_partition, *[FLOAT_TYPES[params_dtype]] * 3)
+        self._adopt(HostExperts.empty(shape, num_experts, self._weights.host))
+        self._missing = {(expert, shard) for expert in range(num_experts) for shard in _SHARDS}
+        for name in ("w13_weight", "w2_weight"):  # vLLM's loaders find their way to each expert through these
+            stub = torch.nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
+            stub.weight_loader = self._load_matrix
+            layer.register_parameter(name, stub)
+
+    def load(self, source: LayerExperts) -> None:
+        self._adopt(HostExperts.from_gguf(source, self._weights.host))
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if self._missing:
+            expert, shard = min(self._missing)
+            raise StrataError(
+                f"The checkpoint lacks {shard} of expert {expert} in {layer.layer_name}. Download it again."
+            )
+
+    def apply(
+        self, layer: RoutedExperts, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared: Any
+    ) -> torch.Tensor:
+        assert self._weights.run_experts is not None
+        return self._weights.run_experts(self._index, x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous())
+
+    def _adopt(self, experts: HostExperts) -> None:
+        self._index = len(self._weights.expert_layers)
+        self._weights.expert_layers.append(experts)
+
+    def _load_matrix(
+        self,
+        param: torch.Tensor,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        matrices = self._weights.expert_layers[self._index].matrices[_SHARDS.index(shard_id)]
+        matrices.blocks(expert_id).view(param.dtype).copy_(loaded_weight)
+        self._missing.discard((expert_id, shard_id))
+        return True

@@ -1,0 +1,33 @@
+"""How much VRAM a card has left for Strata."""
+
+import os
+from collections.abc import Callable
+
+from strata_placement.ledger import RUNTIME_BYTES
+from strata_vllm.memory.cards import Card
+
+
+class Gauge:
+    """Create it before CUDA starts."""
+
+    def __init__(self, card: Card, cap: int | None) -> None:
+        self.card, self.cap = card, cap
+        self.own_bytes: Callable[[], int] = lambda: 0  # what torch and our pages hold
+        self._free_before_cuda = card.free_bytes()
+        self._overhead = RUNTIME_BYTES
+        self.lowest_free = self._free_before_cuda if cap is None else min(cap, self._free_before_cuda)
+
+    def calibrate(self) -> None:
+        """Measure the context, kernels and graphs, in case NVML cannot. The bounds allow for other programs."""
+        taken = self._free_before_cuda - self.card.free_bytes()
+        self._overhead = min(max(taken - self.own_bytes(), RUNTIME_BYTES // 2), 3 * RUNTIME_BYTES)
+
+    def held_bytes(self) -> int:
+        return self.card.process_bytes(os.getpid()) or self.own_bytes() + self._overhead
+
+    def free_bytes(self) -> int:
+        free = self.card.free_bytes()
+        if self.cap is not None:
+            free = min(free, self.cap - self.held_bytes())
+        self.lowest_free = min(self.lowest_free, free)
+        return free

@@ -1,0 +1,179 @@
+"""Shares a card's VRAM out. The expert cache has whatever prompts, conversations and other programs leave."""
+
+import threading
+import time
+from collections.abc import Set
+from dataclasses import replace
+
+import torch
+from vllm.logger import init_logger
+
+from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, Ledger, PromptCost, choose_chunk
+from strata_placement.sizes import MIB, format_size
+from strata_vllm.experts.cache import PAGE_BYTES
+from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.memory.driver import Driver
+from strata_vllm.memory.gauge import Gauge
+from strata_vllm.memory.kv_pages import KvPages
+from strata_vllm.memory.pages import PagedRange
+from strata_vllm.memory.token_buffers import TokenBuffer
+
+logger = init_logger(f"vllm.{__name__}")
+
+WARNING_SECONDS = 60.0  # between two warnings that a card is low
+CAUTION_SECONDS = 10.0  # after running out of memory, for which more is kept free
+
+
+class VramManager:
+    """Hold `lock` while launching a step and while calling any method."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        gauge: Gauge,
+        experts: GpuExperts,
+        token_buffers: list[TokenBuffer],
+        reserve: int,
+        prompt_cost: PromptCost,
+        largest_chunk: int,
+    ) -> None:
+        self.lock = threading.RLock()
+        self.gauge, self.reserve = gauge, reserve
+        self.prompt_cost, self.largest_chunk = prompt_cost, largest_chunk
+        self.kv: KvPages | None = None
+        self.is_open = False  # whether the cache may have pages: not before every graph is captured
+        self.chunk = largest_chunk
+        self.lent_tokens = self.lent_bytes = 0
+        self.pages_lent = self.pages_shed = 0
+        self._driver, self._experts, self._cache, self._token_buffers = driver, experts, experts.cache, token_buffers
+        self._logged_chunk = largest_chunk
+        self._torch_at_rest = driver.torch_bytes()
+        self._logprob_bytes = self._caution_bytes = 0
+        self._cautious_until = self._quiet_until = 0.0
+        gauge.own_bytes = self._own_bytes
+
+    def open(self) -> None:
+        self._driver.synchronize()
+        self._empty_torch()
+        self.gauge.calibrate()
+        self.is_open, self.lent_tokens = True, 0
+        self._rebalance()
+        self._cache.fill()
+
+    def prepare(self, num_tokens: int, logprob_bytes: int, is_new_request: bool) -> None:
+        """Make room for a step. Raises OutOfMemoryError, with nothing run, if only a smaller step can fit."""
+        num_tokens = num_tokens if num_tokens > self._experts.max_decode_tokens else 0
+        borrows_more = num_tokens > self.lent_tokens or logprob_bytes > self._logprob_bytes
+        if borrows_more or (self.lent_tokens and not num_tokens):
+            self._set_loan(num_tokens, logprob_bytes)
+        elif self.kv and self.kv.wanted != self.kv.range.backed:
+            self.pages_lent += self._rebalance()
+        elif is_new_request:
+            self.guard()
+
+    def guard(self) -> None:
+        """Give pages up if the card is under its reserve, and take them back if room has returned."""
+        if not self.is_open:
+            return
+        free = self.gauge.free_bytes()
+        if free < self.reserve:
+            pages = self._rebalance() if self._cache.num_bytes else 0
+            self.pages_shed += pages
+            self._warn_low(free, pages)
+        elif self._cache.can_grow and self._lendable(free) - self._cache.num_bytes >= self.lent_bytes + 2 * PAGE_BYTES:
+            self._rebalance()
+
+    def recover(self) -> None:
+        """After a step ran out of memory: keep more free for a while, and twice as much if it happens again."""
+        is_repeat = time.monotonic() < self._cautious_until
+        self._caution_bytes = min(2 * self._caution_bytes, 8192 * MIB) if is_repeat else 256 * MIB
+        self._cautious_until = time.monotonic() + CAUTION_SECONDS
+        before = self._cache.num_bytes
+        self._set_loan(0, 0)
+        self.pages_shed += max(0, before - self._cache.num_bytes) // PAGE_BYTES
+
+    def ledger(self, dense_bytes: int) -> Ledger:
+        conversations, slots = self.kv.range.backed_bytes if self.kv else 0, self._cache.num_bytes
+        prompt = max(0, self._driver.torch_bytes() - self._torch_at_rest) if self.lent_tokens else 0
+        runtime = self.gauge.held_bytes() - dense_bytes - conversations - prompt - slots
+        return Ledger(dense_bytes, runtime, conversations, prompt, slots, self.reserve)
+
+    def _set_loan(self, num_tokens: int, logprob_bytes: int) -> None:
+        self._driver.synchronize()
+        overrun = self._driver.peak_torch_bytes() - self._torch_at_rest - self.lent_bytes - SLACK_BYTES
+        if self.is_open and self.lent_tokens and not self._logprob_bytes and overrun > 0:
+            self.prompt_cost = replace(self.prompt_cost, fixed=self.prompt_cost.fixed + overrun)
+        self._empty_torch()  # blocks cached for one size of step rarely fit another
+        self.lent_tokens, self._logprob_bytes = num_tokens, logprob_bytes
+        self.pages_lent += self._rebalance()
+
+    def _empty_torch(self) -> None:
+        self._experts.release_staging()
+        self._driver.release_torch_cache()
+        self._driver.peak_torch_bytes()
+        self._torch_at_rest = self._driver.torch_bytes()
+
+    @torch.inference_mode()
+    def _rebalance(self) -> int:
+        """Move pages to where they are wanted now. Returns how many the cache gave up."""
+        self._driver.synchronize()
+        before, wanted = self._cache.num_bytes, self._wanted_pages()
+        for pages, kept in wanted:
+            pages.keep_only(kept)
+        growth = sum(len(kept - pages.backed) * pages.page_bytes for pages, kept in wanted)
+        lendable = self._lendable(self.gauge.free_bytes()) - growth
+
+        self.lent_bytes = self.prompt_cost.of(self.lent_tokens) + self._logprob_bytes if self.lent_tokens else 0
+        if self.lent_tokens and self._cache.would_be_whole(lendable - self.lent_bytes + self._cache.staging.num_bytes):
+            self.lent_bytes -= self._cache.staging.num_bytes * self.is_open
+        if self.is_open:
+            self._set_chunk(lendable)
+            if self.lent_tokens > SMALLEST_CHUNK and self.lent_bytes > lendable + self.reserve:
+                raise torch.OutOfMemoryError(f"{self.lent_tokens} tokens need {format_size(self.lent_bytes)}")
+        for_cache = max(0, lendable - self.lent_bytes) if self.is_open else 0
+        self._cache.shrink_to(for_cache)
+        for pages, kept in wanted:
+            pages.back(kept)
+        self._cache.grow_to(for_cache)
+        if self.gauge.cap is not None:  # an underestimate may eat into the reserve, but never passes the cap
+            self._driver.limit_torch(self._driver.torch_bytes() + self.gauge.cap - self.gauge.held_bytes() - PAGE_BYTES)
+        return max(0, before - self._cache.num_bytes) // PAGE_BYTES
+
+    def _lendable(self, free: int) -> int:
+        """What the cache would have with no prompt running."""
+        spent = max(0, self._driver.torch_bytes() - self._torch_at_rest)
+        caution = self._caution_bytes if time.monotonic() < self._cautious_until else 0
+        returnable = min(spent, SLACK_BYTES + self.lent_bytes * bool(self.lent_tokens))
+        return self._cache.num_bytes + free + returnable - self.reserve - SLACK_BYTES - caution
+
+    def _wanted_pages(self) -> list[tuple[PagedRange, Set[int]]]:
+        num_tokens = max(self.lent_tokens, self._experts.max_decode_tokens)
+        wanted: list[tuple[PagedRange, Set[int]]] = [(b.range, b.pages_for(num_tokens)) for b in self._token_buffers]
+        return [*wanted, (self.kv.range, self.kv.wanted)] if self.kv else wanted
+
+    def _own_bytes(self) -> int:
+        ranges = [buffer.range for buffer in self._token_buffers] + ([self.kv.range] if self.kv else [])
+        return self._driver.torch_bytes() + self._cache.num_bytes + sum(pages.backed_bytes for pages in ranges)
+
+    def _set_chunk(self, lendable: int) -> None:
+        buffered = sum(buffer.row_bytes for buffer in self._token_buffers)
+        cost = replace(self.prompt_cost, per_token=self.prompt_cost.per_token + buffered)
+        lendable += sum(buffer.range.backed_bytes for buffer in self._token_buffers)
+        self.chunk = choose_chunk(cost, lendable, self.largest_chunk)
+        if self.chunk < self._logged_chunk * 3 // 4 or self.chunk < self._logged_chunk == self.largest_chunk:
+            self._logged_chunk = self.chunk
+            logger.info(
+                "%s cuts the prompt chunk to %s tokens: it can lend %s, and %s tokens would borrow %s.",
+                self.gauge.card, f"{self.chunk:,}", format_size(max(0, lendable)),
+                f"{self.largest_chunk:,}", format_size(cost.of(self.largest_chunk)),
+            )  # fmt: skip
+
+    def _warn_low(self, free: int, pages: int) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + WARNING_SECONDS
+            logger.warning(
+                "%s has %s free, under its reserve of %s. The expert cache gave up %s, and has %d slots until room "
+                "returns. Close other programs on the card to get the speed back.",
+                self.gauge.card, format_size(free), format_size(self.reserve), format_size(pages * PAGE_BYTES),
+                self._cache.num_slots,
+            )  # fmt: skip

@@ -1,0 +1,96 @@
+"""What the monitor sees of a worker with a card."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import pynvml
+import torch
+
+from strata_kernels.lookup import Counter
+from strata_placement.sizes import format_size
+from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.loading.weights import ModelWeights
+from strata_vllm.memory.driver import Driver
+from strata_vllm.memory.manager import VramManager
+from strata_vllm.monitoring import families
+from strata_vllm.monitoring.families import Sample
+
+_SOURCES = {"vram": Counter.HITS, "fetched": Counter.FETCHED, "streamed": Counter.STREAMED, "ram": Counter.IN_PLACE}
+
+
+class CardProbe:
+    """The device's counters are copied out on a stream of their own, so that reading them never holds up a step."""
+
+    def __init__(
+        self, driver: Driver, experts: GpuExperts, memory: VramManager, weights: ModelWeights, plan: dict[str, str]
+    ) -> None:
+        self.num_out_of_memory = 0
+        self._driver, self._experts, self._memory, self._weights, self._plan = driver, experts, memory, weights, plan
+        self._streams = torch.get_device_module(driver.device)
+        self._stream, self._copied = self._streams.Stream(), self._streams.Event()
+        self._counters, self._link_wait = (
+            weights.host.allocate(tensor.nbytes).data.view(torch.int64)
+            for tensor in (experts.cache.counters, experts.link_wait)
+        )
+        self._at_start = experts.cache.counters.tolist(), experts.link_wait.tolist()[1], experts.streamed_bytes
+        self._counters.copy_(experts.cache.counters)
+        self._link_wait.copy_(experts.link_wait)
+        self._free_at_request = memory.gauge.free_bytes()
+
+    def request_began(self) -> None:
+        self._free_at_request = self._memory.gauge.free_bytes()
+
+    def progress(self) -> int:
+        return int(self._counters[Counter.CLOCK])
+
+    def samples(self) -> Iterator[Sample]:
+        self._refresh()
+        memory, cache, gpu = self._memory, self._experts.cache, self._plan["gpu"]
+        counters, waited, streamed = self._at_start  # warm-up does not count
+        counts = [now - before for now, before in zip(self._counters.tolist(), counters, strict=True)]
+        for source, counter in _SOURCES.items():
+            yield families.ROUTED.sample(counts[counter], gpu=gpu, source=source)
+        yield families.MOVED.sample(counts[Counter.FETCHED_BYTES], gpu=gpu, way="fetched")
+        yield families.MOVED.sample(self._experts.streamed_bytes - streamed, gpu=gpu, way="streamed")
+        yield families.MOVED.sample(counts[Counter.IN_PLACE_BYTES], gpu=gpu, way="in_place")
+        yield families.WAITED.sample((int(self._link_wait[1]) - waited) / 1e9, gpu=gpu, lane="link")
+        yield families.EVICTIONS.sample(counts[Counter.EVICTIONS], gpu=gpu)
+        yield families.SLOTS.sample(cache.num_slots, gpu=gpu)
+        yield families.LENT.sample(memory.pages_lent, gpu=gpu)
+        yield families.SHED.sample(memory.pages_shed, gpu=gpu)
+        yield families.FREE.sample(memory.gauge.free_bytes(), gpu=gpu)
+        yield families.LOWEST_FREE.sample(memory.gauge.lowest_free, gpu=gpu)
+        for item, num_bytes in asdict(memory.ledger(self._weights.checkpoint.dense_bytes)).items():
+            yield families.LEDGER.sample(num_bytes, gpu=gpu, item=item)
+        yield families.CHUNK.sample(memory.chunk, gpu=gpu)
+        yield families.OUT_OF_MEMORY.sample(self.num_out_of_memory, gpu=gpu)
+        yield families.EXPERTS.sample(sum(layer.num_experts for layer in cache.layers))
+        yield families.RAM.sample(self._weights.host.num_bytes)
+        yield families.PLAN.sample(1, **self._plan)
+
+    def describe_stall(self) -> str:
+        card = self._memory.gauge.card
+        try:
+            free = self._memory.gauge.free_bytes()
+        except pynvml.NVMLError as error:
+            return (
+                f"{card} no longer answers NVML ({error}). Look for Xid errors in dmesg, and check its power and slot."
+            )
+        if self._link_wait[0]:
+            waiting, advice = "experts to cross the link", "Check the card's slot and riser, and dmesg for Xid errors."
+        else:
+            waiting, advice = "the dense layers", "Check whether another program is using the card or the disk."
+        if free < self._memory.reserve:
+            advice = "Close other programs on the card, or raise --strata-reserve."
+        return (
+            f"It is waiting for {waiting} on {card}, which has {format_size(free)} free now and had "
+            f"{format_size(self._free_at_request)} when the last request began. {advice}"
+        )
+
+    def _refresh(self) -> None:
+        self._driver.enter_thread()
+        if self._copied.query():
+            with self._streams.stream(self._stream):
+                self._counters.copy_(self._experts.cache.counters, non_blocking=True)
+                self._link_wait.copy_(self._experts.link_wait, non_blocking=True)
+                self._copied.record()

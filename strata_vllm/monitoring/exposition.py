@@ -1,0 +1,47 @@
+"""Carries workers' metrics to vLLM's /metrics. Each worker replaces a file, and a scrape reads them all."""
+
+import atexit
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from strata_patches import metrics_registry
+from strata_vllm.monitoring import families
+from strata_vllm.monitoring.families import Sample
+
+_FOLDER = "STRATA_METRICS_FOLDER"  # an environment variable, because vLLM hashes its configuration
+
+
+@cache
+def share_with_workers() -> None:
+    """Call before the engine's processes start. API servers that are themselves children use their parent's folder."""
+    if _FOLDER not in os.environ:
+        os.environ[_FOLDER] = tempfile.mkdtemp(prefix="strata-metrics-")
+        atexit.register(shutil.rmtree, os.environ[_FOLDER], ignore_errors=True)
+    metrics_registry.apply(_WorkerCollector())
+
+
+def publish(samples: Iterable[Sample]) -> None:
+    draft = Path(os.environ[_FOLDER]) / f"{os.getpid()}.part"
+    draft.write_text(json.dumps(list(samples)))
+    draft.replace(draft.with_suffix(".json"))
+
+
+class _WorkerCollector(Collector):
+    def collect(self) -> Iterator[Metric]:
+        files = sorted(Path(os.environ[_FOLDER]).glob("*.json"))
+        samples = [Sample(*sample) for file in files for sample in json.loads(file.read_text())]
+        for family in families.ALL:
+            metric = Metric(family.name.removesuffix("_total"), family.help, family.kind)
+            for sample in samples:
+                if sample.family == family.name:
+                    metric.add_sample(family.name, sample.labels, sample.value)
+            if metric.samples:
+                yield metric

@@ -1,0 +1,42 @@
+"""Every metric that Strata exports."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Sample(NamedTuple):
+    family: str
+    value: float
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # as scraped
+    kind: Literal["counter", "gauge"]
+    help: str
+
+    def sample(self, value: float, **labels: str) -> Sample:
+        return Sample(self.name, value, labels)
+
+
+ALL = (
+    ROUTED := Family("strata_routed_experts_total", "counter", "Uses of a routed expert, by where it was served from."),
+    MOVED := Family(
+        "strata_link_bytes_total", "counter", "Expert bytes moved from RAM to a card, by the way they went."
+    ),
+    WAITED := Family("strata_lane_wait_seconds_total", "counter", "Time that steps waited for a lane."),
+    SLOTS := Family("strata_cache_slots", "gauge", "Experts that the cache has room for now."),
+    EVICTIONS := Family("strata_cache_evictions_total", "counter", "Experts that gave their slot to another."),
+    LENT := Family("strata_cache_pages_lent_total", "counter", "Cache pages given to prompts and conversations."),
+    SHED := Family("strata_cache_pages_shed_total", "counter", "Cache pages given up because the card ran low."),
+    FREE := Family("strata_vram_free_bytes", "gauge", "The lesser of the card's free memory and its cap's."),
+    LOWEST_FREE := Family("strata_vram_free_low_water_bytes", "gauge", "The least free VRAM sampled since the start."),
+    LEDGER := Family("strata_vram_ledger_bytes", "gauge", "What a card's memory goes to."),
+    CHUNK := Family("strata_prompt_chunk_tokens", "gauge", "The longest prompt chunk that memory allows now."),
+    OUT_OF_MEMORY := Family("strata_out_of_memory_total", "counter", "Steps that ran out of VRAM and were recomputed."),
+    STALLS := Family("strata_stalls_total", "counter", "Steps that made no progress for a long time."),
+    EXPERTS := Family("strata_model_experts", "gauge", "Routed experts in the model, over all its layers."),
+    RAM := Family("strata_ram_weights_bytes", "gauge", "Weights held in RAM."),
+    PLAN := Family("strata_plan_info", "gauge", "How the model is placed, in the labels."),
+)

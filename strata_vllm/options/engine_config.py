@@ -1,0 +1,97 @@
+"""Checks the model and the machine, and sets those of vLLM's arguments that the user left open."""
+
+import copy
+import os
+from typing import Any
+
+from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
+
+from strata_placement.ledger import LARGEST_CHUNK
+from strata_vllm.checkpoint import Checkpoint, open_checkpoint
+from strata_vllm.cpu.selection import use_cpu
+from strata_vllm.memory.cards import Card
+from strata_vllm.monitoring import exposition
+from strata_vllm.options import fit
+from strata_vllm.options.settings import CHECKPOINT_KEY, KEY, Settings
+from strata_vllm.options.unsupported import refuse_unsupported
+
+GPU_REQUESTS, CPU_REQUESTS = 16, 4
+CPU_CONTEXT, CPU_CHUNK = 32768, 512
+GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # in tokens; each graph costs VRAM, and padding routes nowhere
+
+
+def prepare(args: Any) -> None:
+    """`args` is vLLM's EngineArgs, or the namespace that becomes it."""
+    settings = Settings.parse(args.additional_config[KEY])
+    refuse_unsupported(args)
+    card = fit.choose_card(settings)
+    checkpoint = open_checkpoint(
+        args.model, revision=args.revision, token=args.hf_token, download_dir=args.download_dir
+    )
+    if card:
+        fit.check_card(card, checkpoint, settings, args)
+        fit.check_ram(checkpoint)
+    _set_model(args, checkpoint, settings)
+    if card:
+        _set_gpu_defaults(args, card)
+    else:
+        _set_cpu_defaults(args, checkpoint)
+    if checkpoint.config.get("ple_layer_ids") and (checkpoint.gguf or args.engram_config is None):
+        # A GGUF table has a class of its own. One in safetensors is too large to pin, so it stays in its files.
+        in_files = bool(card) and not checkpoint.gguf
+        args.engram_config = EngramConfig(cpu_offload=in_files, disk_offload=in_files)
+    exposition.share_with_workers()
+
+
+def finish(config: VllmConfig) -> VllmConfig:
+    """What depends on choices that vLLM has now made."""
+    scheduler = config.scheduler_config
+    if scheduler.scheduler_cls is None:
+        name = "AsyncStrataScheduler" if scheduler.async_scheduling else "SyncStrataScheduler"
+        scheduler.scheduler_cls = f"strata_vllm.engine.scheduler.{name}"
+    return config
+
+
+def _set_model(args: Any, checkpoint: Checkpoint, settings: Settings) -> None:
+    args.served_model_name = args.served_model_name or [args.model]
+    args.additional_config = args.additional_config | {CHECKPOINT_KEY: str(checkpoint.path)}
+    args.quantization, args.language_model_only, args.revision = "strata", True, None
+    if checkpoint.gguf:
+        args.model, args.load_format = str(checkpoint.gguf.write_model_folder(settings.state_dir)), "strata_gguf"
+    else:
+        args.model = str(checkpoint.path)
+
+
+def _set_gpu_defaults(args: Any, card: Card) -> None:
+    # vLLM picks kernels for device 0, so the engine must see no other.
+    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=str(card.index))
+    os.environ.setdefault("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "128")  # borrowed by every prompt
+    if args.worker_cls == "auto":
+        args.worker_cls = "strata_vllm.engine.gpu_worker.GpuWorker"
+    args.max_model_len = args.max_model_len or -1  # the model's own, or as much of it as fits
+    args.max_num_seqs = args.max_num_seqs or GPU_REQUESTS
+    args.max_num_batched_tokens = args.max_num_batched_tokens or LARGEST_CHUNK
+    args.enable_extensible_kv_cache = False
+    args.enable_flashinfer_autotune = False  # it tunes none of our layers, and runs a whole chunk to find that out
+
+    # Prompts borrow their memory, which a graph would keep. Nor is there anything left for torch.compile to fuse.
+    compilation = args.compilation_config = copy.deepcopy(args.compilation_config)
+    compilation.mode = CompilationMode.NONE
+    if compilation.cudagraph_mode != CUDAGraphMode.NONE:
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    if not (compilation.cudagraph_capture_sizes or args.cudagraph_capture_sizes):
+        window = 1 + (args.speculative_config or {}).get("num_speculative_tokens", 0)
+        largest = min(args.max_num_seqs * window, GRAPH_SIZES[-1])
+        compilation.cudagraph_capture_sizes = [*(size for size in GRAPH_SIZES if size < largest), largest]
+
+
+def _set_cpu_defaults(args: Any, checkpoint: Checkpoint) -> None:
+    use_cpu()
+    if args.worker_cls == "auto":
+        args.worker_cls = "strata_vllm.cpu.worker.CpuWorker"
+    args.max_model_len = args.max_model_len or min(
+        CPU_CONTEXT, checkpoint.config.get("max_position_embeddings", CPU_CONTEXT)
+    )
+    args.max_num_seqs = args.max_num_seqs or CPU_REQUESTS
+    args.max_num_batched_tokens = args.max_num_batched_tokens or CPU_CHUNK
+    args.enforce_eager = True

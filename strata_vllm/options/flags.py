@@ -1,0 +1,36 @@
+"""The command line."""
+
+import argparse
+
+PREFIX = "strata_"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("Strata", "Serve mixture-of-experts models larger than VRAM.")
+    group.add_argument("--plugin", type=str.lower, choices=["strata"], help="Turn Strata on.")
+    group.add_argument(
+        "--strata-gpus",
+        metavar="GPU[:CAP]",
+        help="The card, by its index in nvidia-smi or its UUID, with an optional cap on all that Strata holds on it, "
+        "as in 0:24GiB. Without this, the visible card with most memory.",
+    )
+    group.add_argument(
+        "--strata-cache",
+        metavar="auto|SIZE",
+        help="The most VRAM for cached experts. Without this, auto: all that is left.",
+    )
+    group.add_argument(
+        "--strata-reserve",
+        metavar="SIZE",
+        help="VRAM to keep free on the card and inside its cap. Without this, 700MiB.",
+    )
+    group.add_argument(
+        "--strata-state-dir",
+        metavar="FOLDER",
+        help="Where Strata keeps files between starts. Without this, $XDG_STATE_HOME/strata or ~/.local/state/strata.",
+    )
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, str]:
+    flags = vars(args).items()
+    return {name.removeprefix(PREFIX): value for name, value in flags if name.startswith(PREFIX) and value is not None}

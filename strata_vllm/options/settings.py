@@ -1,0 +1,82 @@
+"""Strata's settings, from flags or from `additional_config={"strata": {...}}`."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from strata_placement.sizes import MIB, parse_size
+from strata_vllm.errors import StrataError
+
+KEY = "strata"
+CHECKPOINT_KEY = "strata_checkpoint"  # beside KEY once the model has been found and checked
+DEFAULT_RESERVE = 700 * MIB
+
+
+@dataclass(frozen=True)
+class GpuChoice:
+    name: str  # an index as in nvidia-smi, or the start of a UUID
+    cap: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    gpu: GpuChoice | None
+    cache: int | None  # None takes what is left
+    reserve: int
+    state_dir: Path
+
+    @classmethod
+    def parse(cls, given: Any) -> "Settings":
+        if not isinstance(given, Mapping):
+            raise StrataError(
+                f'additional_config["{KEY}"] is {given!r}, but must be a dictionary. Use {{}} for defaults.'
+            )
+        values = {str(name).replace("-", "_"): str(value) for name, value in given.items() if value is not None}
+
+        def take(name: str, parse: Callable[[str], Any], default: Any) -> Any:
+            try:
+                return parse(values.pop(name)) if name in values else default
+            except ValueError as error:
+                raise StrataError(f"--strata-{name.replace('_', '-')}: {error}") from error
+
+        settings = cls(
+            gpu=take("gpus", _parse_gpus, None),
+            cache=take("cache", lambda text: None if text.strip().lower() == "auto" else parse_size(text), None),
+            reserve=take("reserve", _parse_reserve, DEFAULT_RESERVE),
+            state_dir=take("state_dir", _parse_folder, None) or _default_state_dir(),
+        )
+        if values:
+            raise StrataError(f"Strata has no setting {min(values)!r}. It has gpus, cache, reserve and state_dir.")
+        return settings
+
+    @property
+    def cap(self) -> int | None:
+        return self.gpu.cap if self.gpu else None
+
+
+def _parse_gpus(text: str) -> GpuChoice:
+    if "," in text:
+        raise ValueError(f"{text!r} names several cards, but Strata serves from one. Name one, as in 0 or 0:11.5GiB.")
+    name, has_cap, cap = (part.strip() for part in text.partition(":"))
+    if not (name.isdecimal() or name.upper().startswith("GPU-")):
+        raise ValueError(f"{text!r} does not start with a card's index or UUID. Write 0, or 0:24GiB with a cap.")
+    return GpuChoice(name, parse_size(cap) if has_cap else None)
+
+
+def _parse_reserve(text: str) -> int:
+    sizes = text.split(",")
+    if len(sizes) > 1:
+        raise ValueError(f"{text!r} gives {len(sizes)} sizes for one card. Give one, as in 700MiB.")
+    return parse_size(text)
+
+
+def _parse_folder(text: str) -> Path:
+    if not text:
+        raise ValueError("the folder's name is empty.")
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def _default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "strata"

@@ -1,0 +1,20 @@
+"""The entry points that vLLM calls in each of its processes. Until Strata is asked for, they only add its flags."""
+
+from strata_vllm.cpu import selection
+
+
+def register() -> None:
+    from strata_vllm.options import version
+
+    if version.is_supported():
+        from strata_patches import engine_args
+        from strata_vllm.options import flags, hooks
+
+        engine_args.apply(flags.add_flags, hooks.from_command_line, hooks.create_config)
+        hooks.register_loading_if_inherited()
+    else:
+        version.refuse_when_asked()
+
+
+def select_platform() -> str | None:
+    return selection.select_platform()

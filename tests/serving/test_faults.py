@@ -1,0 +1,117 @@
+"""One server of a hybrid model lives through each fault in turn. With no GPU, the card is simulated."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import httpx
+import pytest
+import torch
+
+from benchmarks.endpoint import EndpointError
+from benchmarks.metrics import metric, wait_until
+from tests.support.serving import check_answers, serving
+from tests.support.tiny_models import tiny_model
+
+HAS_GPU = torch.cuda.is_available()
+CARD = "GPU 0" if HAS_GPU else "GPU 3 (Pretend)"
+NUM_TOKENS = 8 if HAS_GPU else 3
+
+pytestmark = pytest.mark.xdist_group("faults")
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("faults"), tiny_model("qwen35moe")
+    if HAS_GPU:
+        flags = ["--worker-cls", "tests.support.faulty_gpu.FaultyGpuWorker", "--strata-gpus", "0:4GiB"]
+    else:
+        flags = ["--worker-cls", "tests.support.simulated_card.SimulatedWorker"]
+    flags += ["--max-model-len", "256", "--strata-cache", "1MiB"]
+    with serving(model.gguf, folder, *flags, env={"FAULTS": str(folder)}) as (server, endpoint):
+
+        def check(cases=model.reference[:1]):
+            return check_answers(endpoint, cases, NUM_TOKENS, cache_salt=uuid.uuid4().hex)
+
+        yield SimpleNamespace(
+            server=server,
+            endpoint=endpoint,
+            folder=folder,
+            cases=model.reference,
+            check=check,
+            log=server.log.read_text,
+        )
+
+
+@pytest.mark.gpu
+def test_sizes_that_failed_to_capture_run_without_a_graph(rig):
+    assert "could not capture the graph for 16 tokens" in rig.log()
+    assert "could not capture the graph for 1 tokens" in rig.log()
+    assert rig.log().count("could not capture") == 2
+    for cases in (rig.cases[:1], rig.cases, rig.cases * 5):
+        print(f"{len(cases)} requests: worst logprob difference {rig.check(cases):.3f}")
+
+
+@pytest.mark.parametrize("fault", ["out-of-memory-in-prompt", "out-of-memory-in-decode"])
+def test_running_out_of_memory_between_layers_changes_no_answer(rig, fault):
+    before = metric(rig.server.url, "strata_out_of_memory_total")
+    (rig.folder / fault).write_text("2")
+
+    worst = rig.check(rig.cases[:2] if fault.endswith("prompt") else rig.cases[:1])
+
+    print(f"{fault}: worst logprob difference {worst:.3f}")
+    assert not (rig.folder / fault).exists()
+    wait_until(lambda: metric(rig.server.url, "strata_out_of_memory_total") == before + 2)
+    assert f"{CARD}" in next(line for line in rig.log().splitlines() if "ran out of memory" in line)
+
+
+def test_a_request_that_never_fits_ends_with_an_error(rig):
+    (rig.folder / "out-of-memory-in-prompt").write_text("8")
+
+    with pytest.raises(EndpointError, match="500"):
+        rig.check()
+
+    assert not (rig.folder / "out-of-memory-in-prompt").exists()
+
+
+def test_the_cache_gives_way_to_another_program_and_returns(rig):
+    if HAS_GPU:
+        pytest.skip("it would starve the other tests' servers; benchmarks.pressure does this on a card")
+    wait_until(lambda: metric(rig.server.url, "strata_cache_slots") > 0)
+    slots = metric(rig.server.url, "strata_cache_slots")
+
+    (rig.folder / "neighbour").write_text(str(int(metric(rig.server.url, "strata_vram_free_bytes")) - (50 << 20)))
+    wait_until(lambda: metric(rig.server.url, "strata_cache_slots") == 0)
+    rig.check()
+    (rig.folder / "neighbour").unlink()
+
+    wait_until(lambda: metric(rig.server.url, "strata_cache_slots") == slots)
+    assert rig.log().count(f"{CARD} has 50 MiB free, under its reserve") == rig.log().count("under its reserve") == 1
+    assert metric(rig.server.url, "strata_cache_pages_shed_total", gpu="3") > 0
+    assert metric(rig.server.url, "strata_vram_free_low_water_bytes") <= 50 << 20
+
+
+def test_a_stall_is_reported_with_the_cards_memory(rig):
+    (rig.folder / "stall").touch()
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(rig.check)
+        try:
+            wait_until(lambda: metric(rig.server.url, "strata_stalls_total") > 0)
+        finally:
+            (rig.folder / "stall").unlink()
+        answer.result()
+
+    report = next(line for line in rig.log().splitlines() if "made no progress" in line)
+    assert CARD in report and "free now and had" in report
+
+
+def test_a_failed_worker_ends_its_requests_and_the_health_check(rig):
+    (rig.folder / "crash").write_text("1")
+
+    with pytest.raises(EndpointError):
+        rig.check()
+
+    try:
+        assert httpx.get(f"{rig.server.url}/health", trust_env=False).status_code == 503
+    except httpx.TransportError:
+        rig.server.process.wait(60)

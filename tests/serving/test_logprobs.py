@@ -1,0 +1,48 @@
+"""Each architecture, converted by llama.cpp, against transformers. On a card, the cache is too small to keep up."""
+
+import pytest
+
+from benchmarks.metrics import metric, wait_until
+from tests.support.serving import check_answers, serving
+from tests.support.tiny_models import tiny_model
+
+ARCHITECTURES = ["qwen4exp", "qwen35moe", "qwen3moe", "granitemoe"]
+EXPERT_WEIGHTS, NUM_LAYERS, TOP_K = 3 * 128 * 64, 4, 2
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "form"),
+    [
+        *((architecture, "quantized") for architecture in ARCHITECTURES),
+        ("qwen35moe", "folder"),
+        ("qwen4exp", "gguf"),
+        on_gpu("qwen4exp", "folder"),
+        on_gpu("granitemoe", "folder"),
+        on_gpu("qwen3moe", "gguf"),
+    ],
+)
+def test_logprobs_match_transformers(architecture, form, device, tmp_path):
+    model = tiny_model(architecture)
+    cases = model.quantized_reference if form == "quantized" else model.reference
+    flags = ["--max-model-len", "256"]
+    if device.type == "cuda":  # five slots, and a token uses eight experts
+        expert_bytes = EXPERT_WEIGHTS * 34 // 32 if form == "quantized" else EXPERT_WEIGHTS * 2
+        flags += ["--strata-gpus", "0:4GiB", "--strata-cache", f"{5 * expert_bytes + 64}B"]
+    elif architecture == "qwen4exp":  # its kernels are interpreted, a token at a time
+        cases = cases[:1]
+
+    with serving(getattr(model, form), tmp_path, *flags) as (server, endpoint):
+        worst = check_answers(endpoint, cases[:1])
+        if len(cases) > 1:
+            worst = max(worst, check_answers(endpoint, cases, cache_salt="batch"))
+        print(f"{architecture} {form}: worst logprob difference {worst:.3f}")
+
+        least = NUM_LAYERS * TOP_K * sum(len(case["prompt"]) + 7 for case in cases)
+        wait_until(lambda: metric(server.url, "strata_routed_experts_total") >= least)
+        if device.type == "cuda":
+            assert metric(server.url, "strata_cache_slots") == 5
+            assert metric(server.url, "strata_cache_evictions_total") >= 3 * 14

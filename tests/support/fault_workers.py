@@ -1,0 +1,45 @@
+"""Workers for `--worker-cls` that fail on request. A request is a file in the folder that FAULTS names."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+
+def faults():
+    return Path(os.environ["FAULTS"])
+
+
+def take(name):
+    """Whether a fault is asked for. Its file holds how many times."""
+    path = faults() / name
+    if not path.exists():
+        return False
+    remaining = int(path.read_text()) - 1
+    path.write_text(str(remaining)) if remaining else path.unlink()
+    return True
+
+
+class Faulty:
+    """Faults strike in the third layer's experts, when earlier layers have already advanced their state."""
+
+    def _expert_runner(self):
+        run = super()._expert_runner()
+
+        def run_or_fail(layer, x, ids, weights):
+            if layer == 2:
+                self.strike(x)
+            return run(layer, x, ids, weights)
+
+        return run_or_fail
+
+    def strike(self, x):
+        if take("out-of-memory-in-prompt" if len(x) > 4 else "out-of-memory-in-decode"):
+            if x.is_cuda:
+                torch.empty(1 << 40, dtype=torch.uint8, device=x.device)
+            raise torch.OutOfMemoryError("asked for")
+        if take("crash"):
+            raise RuntimeError("asked for")
+        while (faults() / "stall").exists():
+            time.sleep(0.1)
