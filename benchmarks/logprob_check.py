@@ -43,6 +43,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     split = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:split])
     args.flags = argv[split + 1 :]
+    if args.work:
+        args.work.mkdir(parents=True, exist_ok=True)
     if args.record != bool(args.llama_server):
         parser.error("--record and --llama-server go together")
     if args.record and args.case:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from strata_kernels.formats import format_of, grid_of
 from strata_kernels.quant_types import QuantType
-from strata_kernels.tiles import expand_tile, multiply_rows, prefetch_rows, units_per_tile
+from strata_kernels.tiles import expand_tile, multiply_rows, units_per_tile
 
 MAX_MATVEC_TOKENS = 16  # beyond this, expanding the weights once for cuBLAS costs less
 EXPANDED_BYTES = 48 << 20  # the most that is held expanded at a time
@@ -30,16 +30,14 @@ class Tiling(NamedTuple):
     units: int
     warps: int
     unroll: int = 1
-    prefetch: int = 64
 
 
 def matvec_tiling(qtype: QuantType, num_columns: int) -> Tiling:
-    """Two rows to a thread, which share its activations, and a row's tiles unrolled so that their loads overlap."""
+    """A unit to a thread, in small programs: these kernels are short, and latency counts as much as bandwidth."""
     if qtype.is_float:
-        return Tiling(rows=8, units=16, warps=4, unroll=2)
+        return Tiling(rows=8, units=16, warps=4)
     units = units_per_tile(qtype, num_columns, 64)
-    warps = max(2, units // 16)
-    return Tiling(max(8, 64 * warps // units), units, warps)
+    return Tiling(rows=max(4, 64 // units), units=units, warps=max(2, units // 16))
 
 
 @triton.jit(do_not_specialize=["address", "first_row", "num_rows"])
@@ -102,19 +100,20 @@ def _matvec(
     for t in tl.static_range(TOKENS):
         vectors += (x + tl.minimum(first_token + t, num_tokens - 1) * COLUMNS,)
     offsets = tl.minimum(rows, num_rows - 1 - first_row) * ROW_BYTES
-    prefetch_rows(base, offsets, FORMAT, COLUMNS, TILING.prefetch)
     sums = multiply_rows(base, offsets, vectors, grid, FORMAT, COLUMNS, TILING)
     for t in tl.static_range(TOKENS):
         inside = (first_row + rows < num_rows) & (first_token + t < num_tokens)
         tl.store(out + (first_token + t) * out_stride + first_row + rows, sums[t], inside)
 
 
-def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor, tiling: Tiling | None = None) -> None:
+def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     """`out = x @ matrix.T` straight from the blocks, for a few tokens."""
     tokens = len(x) if len(x) <= 2 else 4
-    tiling = tiling or matvec_tiling(matrix.qtype, matrix.num_columns)
-    if tokens > 1:
-        tiling = tiling._replace(unroll=1)  # the activations take the registers
+    tiling = matvec_tiling(matrix.qtype, matrix.num_columns)
+    if tokens == 1:  # a row's tiles are unrolled, so that their loads overlap
+        tiling = tiling._replace(unroll=min(5, triton.cdiv(matrix.num_columns, 32 * tiling.units)))
+    else:  # two rows share each thread's activations
+        tiling = tiling._replace(rows=max(8, tiling.rows))
     _matvec[(triton.cdiv(len(x), tokens) * triton.cdiv(matrix.num_rows, tiling.rows),)](
         out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
         format_of(matrix.qtype), matrix.num_columns, tokens, tiling, num_warps=tiling.warps,

@@ -15,7 +15,7 @@ from strata_kernels.dense import Tiling, matvec_tiling
 from strata_kernels.formats import format_of, grid_of
 from strata_kernels.grouping import PairGroups
 from strata_kernels.quant_types import QuantType
-from strata_kernels.tiles import expand_tile, multiply_rows, prefetch_rows, units_per_tile
+from strata_kernels.tiles import expand_tile, multiply_rows, units_per_tile
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,10 @@ def _matvec(
     if tl.load(lanes + expert, mask=expert >= 0, other=-1) == lane:
         vectors = (x + pair // PROJECTION.pairs_per_input * PROJECTION.columns,)
         base, rows = _locate(addresses + expert, first_row, FORMAT, PROJECTION, TILING.rows)
-        prefetch_rows(base, rows, FORMAT, PROJECTION.columns, TILING.prefetch)
-        if PROJECTION.gated:
-            up_base, up_rows = _locate(
-                addresses + PROJECTION.num_experts + expert, first_row, UP_FORMAT, PROJECTION, TILING.rows
-            )
-            prefetch_rows(up_base, up_rows, UP_FORMAT, PROJECTION.columns, TILING.prefetch)
         result = multiply_rows(base, rows, vectors, grid, FORMAT, PROJECTION.columns, TILING)[0]
         if PROJECTION.gated:
+            up_entry = addresses + PROJECTION.num_experts + expert
+            up_base, up_rows = _locate(up_entry, first_row, UP_FORMAT, PROJECTION, TILING.rows)
             up = multiply_rows(up_base, up_rows, vectors, up_grid, UP_FORMAT, PROJECTION.columns, TILING)[0]
             result *= tl.sigmoid(result) * up
         at = first_row + tl.arange(0, TILING.rows)
@@ -143,9 +139,9 @@ def _matmul(
 
 def matmul_tiling(qtypes: tuple[QuantType, ...], num_columns: int, pairs_per_tile: int) -> Tiling:
     """Tiles that fit the 99 KiB of shared memory that gaming cards have."""
-    units = min(units_per_tile(qtype, num_columns, 2 if qtype.is_float else 4) for qtype in qtypes)
-    rows = 64 if len(qtypes) == 2 or units == 4 else 128
-    return Tiling(rows, units, warps=4 if pairs_per_tile < 128 else 8)
+    is_strided = any(format_of(qtype).strided for qtype in qtypes)  # their units come in fours
+    units = min(units_per_tile(qtype, num_columns, 4 if is_strided else 2) for qtype in qtypes)
+    return Tiling(rows=64, units=units, warps=8 if is_strided and pairs_per_tile > 32 else 4)
 
 
 class ExpertPass:

@@ -14,6 +14,7 @@ from strata_kernels.grouping import count_pairs, num_bins
 WINDOW = tl.constexpr(2048)
 NEVER = tl.constexpr(1 << 62)
 HIT_LANE, MISS_LANE = 0, 1
+FETCH_PROGRAMS, FETCH_PIECE_BYTES = 32, 8192  # half as much in flight already fills PCIe 5 x16
 
 
 class Mode(IntEnum):
@@ -212,9 +213,9 @@ class LayerLookup(NamedTuple):
             self.counters, int(mode), self.matrix_bytes, num_experts, num_bins(num_experts), block, num_warps=16,
         )  # fmt: skip
 
-    def fetch(self, num_programs: int = 64, piece_bytes: int = 8192) -> None:
+    def fetch(self) -> None:
         """Copy the experts that the last `place` listed."""
-        _fetch[(num_programs,)](
+        _fetch[(FETCH_PROGRAMS,)](
             self.sources.host, self.placement.addresses, self.placement.fetches, self.matrix_bytes,
-            len(self.placement.lanes), piece_bytes // 4,
+            len(self.placement.lanes), FETCH_PIECE_BYTES // 4,
         )  # fmt: skip

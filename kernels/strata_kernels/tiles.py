@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from strata_kernels.formats import decode
-from strata_kernels.formats.bits import INTERPRETED, half_of, load_words, permute_bytes
+from strata_kernels.formats.bits import half_of, load_words, permute_bytes
 from strata_kernels.quant_types import QuantType
 
 
@@ -55,7 +55,7 @@ def _stack(values: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tens
 @triton.jit
 def _load_floats(
     base: tl.tensor, rows: tl.tensor, at: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr
-) -> tl.tuple:
+) -> tl.tensor:
     if FORMAT.name == "F32":
         typed = base.to(tl.pointer_type(tl.float32))
     elif FORMAT.name == "F16":
@@ -139,20 +139,6 @@ def _multiply_units(
                 product += total * offsets[j]
         products += (product,)
     return products
-
-
-@triton.jit
-def prefetch_rows(
-    base: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr
-) -> None:
-    """Start whole rows on their way to the L2, so that only the first tile waits for memory."""
-    ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
-    if not INTERPRETED and STEP > 0:
-        at = tl.minimum(STEP * tl.arange(0, triton.next_power_of_2(ROW_BYTES // STEP + 1)), ROW_BYTES - 1)
-        addresses = base.to(tl.int64) + (rows[:, None] + at[None, :])
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, is_pure=False, pack=1
-        )
 
 
 @triton.jit

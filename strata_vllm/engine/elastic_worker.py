@@ -14,7 +14,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from strata_patches import kv_allocation
 from strata_placement import estimates
-from strata_vllm.engine import startup
+from strata_vllm.engine import startup, warmup
 from strata_vllm.engine.base_worker import StrataWorker
 from strata_vllm.engine.messages import StepNotes, StepOutput
 from strata_vllm.experts.cache import ExpertCache
@@ -26,7 +26,6 @@ from strata_vllm.memory.guard import Guard
 from strata_vllm.memory.host import HostMemory
 from strata_vllm.memory.kv_pages import KvPages, new_blocks
 from strata_vllm.memory.manager import VramManager
-from strata_vllm.memory.token_buffers import adopt_token_buffers
 from strata_vllm.monitoring.card_probe import CardProbe
 from strata_vllm.monitoring.monitor import Monitor
 
@@ -72,7 +71,7 @@ class ElasticWorker(StrataWorker):
             super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> Any:
-        startup.warm_up_prompts(self)
+        warmup.warm_up_prompts(self)
         times = super().compile_or_warm_up_model()
         assert self.memory.kv is not None
         self.memory.kv.keep_only([])
@@ -104,13 +103,9 @@ class ElasticWorker(StrataWorker):
         settings, cache = self.settings, ExpertCache(self.driver, self.weights.expert_layers, self.settings.cache)
         largest_graph = max(self.compilation_config.cudagraph_capture_sizes or [0])
         self.experts = GpuExperts(self.driver, cache, max(MIN_DECODE_TOKENS, largest_graph))
-        token_buffers = adopt_token_buffers(self.driver, self.get_model())
-        self.driver.release_torch_cache()
         cost = estimates.prompt_cost(self.weights.checkpoint.config, cache.staging.num_bytes)
         largest_chunk = self.scheduler_config.max_num_batched_tokens
-        self.memory = VramManager(
-            self.driver, self._gauge, self.experts, token_buffers, settings.reserve, cost, largest_chunk
-        )
+        self.memory = VramManager(self.driver, self._gauge, self.experts, settings.reserve, cost, largest_chunk)
         return self.experts
 
     def _execute(self, step: SchedulerOutput) -> Any:
@@ -160,7 +155,9 @@ class ElasticWorker(StrataWorker):
         logprob_bytes = rows * self.model_config.get_vocab_size() * 8  # the logits, and a float32 copy
         if self._probe and step.scheduled_new_reqs:
             self._probe.request_began()
-        self.memory.prepare(step.total_num_scheduled_tokens, logprob_bytes, bool(step.scheduled_new_reqs))
+        num_tokens, is_new = step.total_num_scheduled_tokens, bool(step.scheduled_new_reqs)
+        num_decoded = len(step.num_scheduled_tokens) + sum(map(len, step.scheduled_spec_decode_tokens.values()))
+        self.memory.prepare(num_tokens, is_new or num_tokens > num_decoded, logprob_bytes)
 
     def _note_failure(self, error: torch.OutOfMemoryError) -> None:
         if self._attempt is None or self._probe is None:

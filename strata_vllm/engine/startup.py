@@ -1,17 +1,16 @@
-"""Sizing and warming a card before its cache opens."""
+"""Sizing a card's KV cache before its expert cache opens, and telling the user the outcome."""
 
 from typing import TYPE_CHECKING
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
-from vllm.v1.worker.gpu.warmup import run_mixed_prefill_decode_warmup
 
 from strata_placement import estimates
-from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, PromptCost, conversation_limit
+from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, conversation_limit
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.errors import StrataError
-from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT
+from strata_vllm.memory.token_buffers import adopt_token_buffers
 
 if TYPE_CHECKING:
     from strata_vllm.engine.elastic_worker import ElasticWorker
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 logger = init_logger(f"vllm.{__name__}")
 
 GRAPH_BYTES = 256 * MIB  # graphs and kernels that are yet to be loaded when the KV cache is sized
-CONTEXT_BYTES = 192 * MIB  # attention's scratch grows with the context, which warm-up does not have
-MEASURED_TOKENS = 4096
 
 
 @torch.inference_mode()
@@ -32,6 +29,7 @@ def conversation_capacity(worker: "ElasticWorker") -> int:
         runner.profile_run()
     runner.max_num_tokens = largest
     worker.driver.synchronize()
+    memory.token_buffers = adopt_token_buffers(worker.driver, worker.get_model())
     worker.experts.release_staging()
     worker.driver.release_torch_cache()
 
@@ -51,37 +49,6 @@ def conversation_capacity(worker: "ElasticWorker") -> int:
     return min(limit, worker.cache_config.kv_cache_memory_bytes or wanted)
 
 
-@torch.inference_mode()
-def warm_up_prompts(worker: "ElasticWorker") -> None:
-    """Compile every kernel that a prompt can need, and measure the memory that a token takes."""
-    memory, driver = worker.memory, worker.driver
-    config, layer = worker.weights.checkpoint.config, worker.weights.expert_layers[0]
-    room = memory.gauge.free_bytes() - memory.reserve
-    largest = min(memory.largest_chunk, max(SMALLEST_CHUNK, memory.prompt_cost.tokens_within(room) // 2))
-    first_long = -(-LONG_PAIRS_PER_EXPERT * layer.num_experts // config.get("num_experts_per_tok", 1))
-
-    held: list[int] = []
-
-    def sample(grammar_output: None) -> None:
-        worker.sample_tokens(grammar_output)
-        held.append(driver.torch_bytes())  # torch keeps what it took, so this is the step's peak
-
-    peaks = {}
-    for num_tokens in sorted({min(size, largest) for size in (3, 17, 80, 300, first_long + 1, MEASURED_TOKENS)}):
-        driver.release_torch_cache()
-        at_rest = driver.torch_bytes()
-        held.clear()
-        if run_mixed_prefill_decode_warmup(
-            worker.model_runner, worker.execute_model, sample, num_tokens, prefill_only_fallback=True
-        ):
-            peaks[num_tokens] = max(held) - at_rest
-
-    num_tokens, staging = max(peaks, default=0), worker.experts.cache.staging.num_bytes
-    if num_tokens >= 1024:  # in less, the fixed costs hide a token's
-        per_token = max(peaks[num_tokens] - staging, num_tokens) * 11 // 10 // num_tokens
-        memory.prompt_cost = PromptCost(staging + CONTEXT_BYTES, per_token)
-
-
 def describe_plan(worker: "ElasticWorker") -> dict[str, str]:
     memory = worker.memory
     return {
@@ -97,19 +64,18 @@ def log_plan(worker: "ElasticWorker") -> None:
     memory, cache, checkpoint = worker.memory, worker.experts.cache, worker.weights.checkpoint
     assert memory.kv is not None
     num_experts, context = sum(layer.num_experts for layer in cache.layers), worker.model_config.max_model_len
-    state = estimates.conversation_bytes(checkpoint.config, 0)
-    per_thousand = estimates.conversation_bytes(checkpoint.config, 1000) - state
-    if worker.cache_config.cache_dtype.startswith("fp8"):
-        per_thousand //= 2
+    kv_config = worker.model_runner.kv_cache_config
+    block_bytes, groups = len(memory.kv.range.tensor) // kv_config.num_blocks, kv_config.kv_cache_groups
+    most_blocks = sum(group.max_allocated_blocks_per_request(worker.vllm_config) for group in groups)
     logger.info(
         "%s caches %s of %s experts; %s of RAM is pinned. VRAM: %s.",
         memory.gauge.card, f"{cache.num_slots:,}", f"{num_experts:,}", format_size(worker.weights.host.num_bytes),
         memory.ledger(checkpoint.dense_bytes),
     )  # fmt: skip
     logger.info(
-        "%d requests of up to %s tokens share at most %s, taken from the cache as they use it: about %s per 1,000 "
-        "tokens, and %s of recurrent state each. A prompt borrows %s, and %s per 1,000 tokens in chunks of %s.",
-        worker.scheduler_config.max_num_seqs, f"{context:,}", format_size(len(memory.kv.range.tensor)),
-        format_size(per_thousand), format_size(state), format_size(memory.prompt_cost.fixed),
-        format_size(1000 * memory.prompt_cost.per_token), f"{memory.chunk:,}",
+        "KV and recurrent state take cache pages as they are used: %s for a short request, %s for one of %s tokens, "
+        "and at most %s for all %d. A prompt borrows %s, and %s per 1,000 tokens, in chunks of up to %s.",
+        format_size(len(groups) * block_bytes), format_size(most_blocks * block_bytes), f"{context:,}",
+        format_size(len(memory.kv.range.tensor)), worker.scheduler_config.max_num_seqs,
+        format_size(memory.prompt_cost.fixed), format_size(1000 * memory.prompt_cost.per_token), f"{memory.chunk:,}",
     )  # fmt: skip

@@ -64,6 +64,9 @@ class Driver:
         self._check(self._cuda.cuMemHostGetDevicePointer_v2(ctypes.byref(mapped), address, 0))
         return mapped.value or 0
 
+    def unpin(self, address: int) -> None:
+        self._cuda.cuMemHostUnregister(_POINTER(address))
+
     def upload(self, copies: list[tuple[int, int, int]]) -> None:
         """Queue (device address, pinned host address, bytes) copies on the current stream."""
         stream, copy = torch.cuda.current_stream().cuda_stream, self._cuda.cuMemcpyHtoDAsync_v2

@@ -3,6 +3,7 @@
 import mmap
 import os
 import warnings
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,6 +67,9 @@ class HostMemory:
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
             data = torch.frombuffer(memory, dtype=torch.uint8)
         whole_pages = len(memory) + -len(memory) % mmap.PAGESIZE
-        address = self._driver.pin(data.data_ptr(), whole_pages, read_only) if self._driver else data.data_ptr()
+        address = data.data_ptr()
+        if self._driver:
+            address = self._driver.pin(address, whole_pages, read_only)
+            weakref.finalize(memory, self._driver.unpin, data.data_ptr()).atexit = False
         self.num_bytes += len(memory)
         return HostBytes(data[skip:], address + skip)

@@ -32,7 +32,6 @@ class VramManager:
         driver: Driver,
         gauge: Gauge,
         experts: GpuExperts,
-        token_buffers: list[TokenBuffer],
         reserve: int,
         prompt_cost: PromptCost,
         largest_chunk: int,
@@ -41,11 +40,12 @@ class VramManager:
         self.gauge, self.reserve = gauge, reserve
         self.prompt_cost, self.largest_chunk = prompt_cost, largest_chunk
         self.kv: KvPages | None = None
+        self.token_buffers: list[TokenBuffer] = []
         self.is_open = False  # whether the cache may have pages: not before every graph is captured
         self.chunk = largest_chunk
         self.lent_tokens = self.lent_bytes = 0
         self.pages_lent = self.pages_shed = 0
-        self._driver, self._experts, self._cache, self._token_buffers = driver, experts, experts.cache, token_buffers
+        self._driver, self._experts, self._cache = driver, experts, experts.cache
         self._logged_chunk = largest_chunk
         self._torch_at_rest = driver.torch_bytes()
         self._logprob_bytes = self._caution_bytes = 0
@@ -60,15 +60,15 @@ class VramManager:
         self._rebalance()
         self._cache.fill()
 
-    def prepare(self, num_tokens: int, logprob_bytes: int, is_new_request: bool) -> None:
+    def prepare(self, num_tokens: int, has_prompt: bool, logprob_bytes: int) -> None:
         """Make room for a step. Raises OutOfMemoryError, with nothing run, if only a smaller step can fit."""
-        num_tokens = num_tokens if num_tokens > self._experts.max_decode_tokens else 0
+        num_tokens = num_tokens if has_prompt or num_tokens > self._experts.max_decode_tokens else 0
         borrows_more = num_tokens > self.lent_tokens or logprob_bytes > self._logprob_bytes
         if borrows_more or (self.lent_tokens and not num_tokens):
             self._set_loan(num_tokens, logprob_bytes)
         elif self.kv and self.kv.wanted != self.kv.range.backed:
             self.pages_lent += self._rebalance()
-        elif is_new_request:
+        elif has_prompt:
             self.guard()
 
     def guard(self) -> None:
@@ -101,7 +101,7 @@ class VramManager:
     def _set_loan(self, num_tokens: int, logprob_bytes: int) -> None:
         self._driver.synchronize()
         overrun = self._driver.peak_torch_bytes() - self._torch_at_rest - self.lent_bytes - SLACK_BYTES
-        if self.is_open and self.lent_tokens and not self._logprob_bytes and overrun > 0:
+        if self.is_open and self.lent_bytes and not self._logprob_bytes and overrun > 0:
             self.prompt_cost = replace(self.prompt_cost, fixed=self.prompt_cost.fixed + overrun)
         self._empty_torch()  # blocks cached for one size of step rarely fit another
         self.lent_tokens, self._logprob_bytes = num_tokens, logprob_bytes
@@ -123,9 +123,7 @@ class VramManager:
         growth = sum(len(kept - pages.backed) * pages.page_bytes for pages, kept in wanted)
         lendable = self._lendable(self.gauge.free_bytes()) - growth
 
-        self.lent_bytes = self.prompt_cost.of(self.lent_tokens) + self._logprob_bytes if self.lent_tokens else 0
-        if self.lent_tokens and self._cache.would_be_whole(lendable - self.lent_bytes + self._cache.staging.num_bytes):
-            self.lent_bytes -= self._cache.staging.num_bytes * self.is_open
+        self.lent_bytes = self._loan(lendable)
         if self.is_open:
             self._set_chunk(lendable)
             if self.lent_tokens > SMALLEST_CHUNK and self.lent_bytes > lendable + self.reserve:
@@ -139,26 +137,35 @@ class VramManager:
             self._driver.limit_torch(self._driver.torch_bytes() + self.gauge.cap - self.gauge.held_bytes() - PAGE_BYTES)
         return max(0, before - self._cache.num_bytes) // PAGE_BYTES
 
+    def _loan(self, lendable: int) -> int:
+        if self.lent_tokens <= self._experts.max_decode_tokens:
+            return 0
+        loan = self.prompt_cost.of(self.lent_tokens) + self._logprob_bytes
+        unstaged = loan - self._cache.staging.num_bytes
+        return unstaged if self.is_open and self._cache.would_be_whole(lendable - unstaged) else loan
+
     def _lendable(self, free: int) -> int:
         """What the cache would have with no prompt running."""
         spent = max(0, self._driver.torch_bytes() - self._torch_at_rest)
         caution = self._caution_bytes if time.monotonic() < self._cautious_until else 0
-        returnable = min(spent, SLACK_BYTES + self.lent_bytes * bool(self.lent_tokens))
+        returnable = min(spent, SLACK_BYTES + self.lent_bytes)
         return self._cache.num_bytes + free + returnable - self.reserve - SLACK_BYTES - caution
 
     def _wanted_pages(self) -> list[tuple[PagedRange, Set[int]]]:
         num_tokens = max(self.lent_tokens, self._experts.max_decode_tokens)
-        wanted: list[tuple[PagedRange, Set[int]]] = [(b.range, b.pages_for(num_tokens)) for b in self._token_buffers]
+        wanted: list[tuple[PagedRange, Set[int]]] = [
+            (buffer.range, buffer.pages_for(num_tokens, self.lent_tokens > 0)) for buffer in self.token_buffers
+        ]
         return [*wanted, (self.kv.range, self.kv.wanted)] if self.kv else wanted
 
     def _own_bytes(self) -> int:
-        ranges = [buffer.range for buffer in self._token_buffers] + ([self.kv.range] if self.kv else [])
+        ranges = [buffer.range for buffer in self.token_buffers] + ([self.kv.range] if self.kv else [])
         return self._driver.torch_bytes() + self._cache.num_bytes + sum(pages.backed_bytes for pages in ranges)
 
     def _set_chunk(self, lendable: int) -> None:
-        buffered = sum(buffer.row_bytes for buffer in self._token_buffers)
+        buffered = sum(buffer.row_bytes for buffer in self.token_buffers)
         cost = replace(self.prompt_cost, per_token=self.prompt_cost.per_token + buffered)
-        lendable += sum(buffer.range.backed_bytes for buffer in self._token_buffers)
+        lendable += sum(buffer.range.backed_bytes for buffer in self.token_buffers)
         self.chunk = choose_chunk(cost, lendable, self.largest_chunk)
         if self.chunk < self._logged_chunk * 3 // 4 or self.chunk < self._logged_chunk == self.largest_chunk:
             self._logged_chunk = self.chunk

@@ -1,8 +1,9 @@
-"""Buffers that vLLM's models size for the largest chunk and keep for ever, backed only as far as a step reaches."""
+"""Buffers that vLLM sizes for its largest prompt chunk and keeps for ever, backed only as far as a step reaches."""
 
 from collections.abc import Iterator
 
 import torch
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.pages import PagedRange
@@ -11,19 +12,27 @@ _ATTRIBUTES = ("topk_indices_buffer", "_mtp_hidden_buffer")
 
 
 class TokenBuffer:
-    def __init__(self, driver: Driver, tensor: torch.Tensor) -> None:
+    """With no `row_bytes`, any prompt needs all of it, and decode none."""
+
+    def __init__(self, driver: Driver, tensor: torch.Tensor, row_bytes: int) -> None:
         """Moves `tensor` in place, so every module that shares it follows. Its contents are lost."""
-        self.row_bytes = tensor[0].nbytes
+        self.row_bytes = row_bytes
         self.range = PagedRange(driver, tensor.nbytes, driver.granule, forgiving=True)
         tensor.data = self.range.tensor.view(tensor.dtype).view(tensor.shape)
 
-    def pages_for(self, num_tokens: int) -> set[int]:
-        return self.range.first_pages(min(num_tokens * self.row_bytes, len(self.range.tensor)))
+    def pages_for(self, num_tokens: int, has_prompt: bool) -> set[int]:
+        size = len(self.range.tensor)
+        return self.range.first_pages(min(num_tokens * self.row_bytes, size) if self.row_bytes else size * has_prompt)
 
 
 def adopt_token_buffers(driver: Driver, model: torch.nn.Module) -> list[TokenBuffer]:
-    tensors = {id(tensor): tensor for module in model.modules() for tensor in _buffers_of(module)}
-    return [TokenBuffer(driver, tensor) for tensor in tensors.values() if tensor.nbytes > 2 * driver.granule]
+    """Call after vLLM's profiling run, which sizes its workspace, and before any graph is captured."""
+    by_token = {id(tensor): tensor for module in model.modules() for tensor in _buffers_of(module)}
+    found = [(tensor, tensor[0].nbytes) for tensor in by_token.values()]
+    if any(getattr(module, "_exports_checkpoints", False) for module in model.modules()):
+        # Gated DeltaNet is the workspace's only user: it passes prompts' saved states through it.
+        found += [(tensor, 0) for tensor in current_workspace_manager()._current_workspaces if tensor is not None]
+    return [TokenBuffer(driver, tensor, row_bytes) for tensor, row_bytes in found if tensor.nbytes > 2 * driver.granule]
 
 
 def _buffers_of(module: torch.nn.Module) -> Iterator[torch.Tensor]:

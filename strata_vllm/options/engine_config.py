@@ -17,7 +17,7 @@ from strata_vllm.options.unsupported import refuse_unsupported
 
 GPU_REQUESTS, CPU_REQUESTS = 16, 4
 CPU_CONTEXT, CPU_CHUNK = 32768, 512
-GRAPH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # in tokens; each graph costs VRAM, and padding routes nowhere
+GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64)  # in tokens; each graph costs VRAM, and padding routes nowhere
 
 
 def prepare(args: Any) -> None:

@@ -54,6 +54,9 @@ class HostDriver:
     def pin(self, address, num_bytes, read_only):
         return address
 
+    def unpin(self, address):
+        """Nothing was locked."""
+
     def upload(self, copies):
         for copy in copies:
             ctypes.memmove(*copy)

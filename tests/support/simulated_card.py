@@ -4,7 +4,7 @@ from strata_vllm.cpu.worker import PatchedCpuWorker  # isort: skip
 
 from strata_kernels import experts
 from strata_kernels.dense import Tiling
-from strata_vllm.engine import startup
+from strata_vllm.engine import warmup
 from strata_vllm.engine.elastic_worker import ElasticWorker
 from strata_vllm.monitoring import monitor
 from tests.support.fault_workers import Faulty, faults
@@ -14,7 +14,7 @@ from tests.support.host_driver import HostDriver, PretendCard
 class SimulatedWorker(Faulty, ElasticWorker, PatchedCpuWorker):
     def _open_card(self):
         monitor.REPORT_SECONDS = 8.0
-        startup.warm_up_prompts = lambda worker: None  # nothing is compiled, and long prompts take minutes
+        warmup.MEASURED_TOKENS, warmup.LOGPROB_COUNTS = 3, (1,)  # nothing is compiled, and long prompts take minutes
         experts.matvec_tiling = lambda qtype, num_columns: Tiling(128, 4, 4)  # the interpreter pays by the program
         self._host_driver = HostDriver(capacity=2 << 30, granule=1 << 16)
         return CardWithNeighbour(self._host_driver)

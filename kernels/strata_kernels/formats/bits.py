@@ -24,7 +24,8 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.te
 
 @triton.jit
 def load_byte(base: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return tl.load(base + at).to(tl.uint32)
+    # Triton would merge neighbouring units' bytes into one thread's load, and then shuffle everything to match.
+    return tl.load(tl.max_contiguous(base + at, [1, 1])).to(tl.uint32)
 
 
 @triton.jit

@@ -1,0 +1,95 @@
+"""Made-up prompts that compile every kernel a request can need, and measure the memory that a token takes."""
+
+import itertools
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.warmup import _warmup_block_counter
+
+from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
+from strata_placement.sizes import MIB
+from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT
+
+if TYPE_CHECKING:
+    from strata_vllm.engine.elastic_worker import ElasticWorker
+
+CONTEXT_BYTES = 192 * MIB  # attention's scratch grows with the context, which warm-up does not have
+MEASURED_TOKENS = 4100  # some of vLLM's kernels change tiles past 4,096
+# Triton compiles apart for a count of 1, for multiples of 16, and here for each power of two.
+LOGPROB_COUNTS = (0, 1, 2, 4, 8, 15, 16)
+
+
+class _Piece(NamedTuple):
+    """One request's part in a step."""
+
+    num_tokens: int
+    context: int = 0
+    logprobs: int | None = None
+
+
+@torch.inference_mode()
+def warm_up_prompts(worker: "ElasticWorker") -> None:
+    memory, driver = worker.memory, worker.driver
+    fundable = memory.prompt_cost.tokens_within(memory.gauge.free_bytes() - memory.reserve)
+    longest = min(MEASURED_TOKENS, max(SMALLEST_CHUNK, fundable), memory.largest_chunk)
+    for pieces in _steps(worker, longest):
+        _run(worker, pieces)
+
+    driver.release_torch_cache()
+    at_rest, staging = driver.torch_bytes(), worker.experts.cache.staging.num_bytes
+    context = worker.model_config.max_model_len - 1
+    num_tokens, held = _run(worker, [_Piece(min(context, longest - at)) for at in range(0, longest, context)])
+    if num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
+        per_token = max(1, held - at_rest - staging) * 11 // 10 // num_tokens + 1
+        memory.prompt_cost = PromptCost(staging + CONTEXT_BYTES, per_token)
+
+
+def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
+    decode, num_requests = _Piece(1, context=40), worker.scheduler_config.max_num_seqs
+    top_k = worker.weights.checkpoint.config.get("num_experts_per_tok", 1)
+    first_long = LONG_PAIRS_PER_EXPERT * worker.weights.expert_layers[0].num_experts // top_k + 1
+    sizes = [max(1, min(size, longest - num_requests)) for size in (1, 2, 3, 16, 17, 48, 80, 256, 300)]
+    most_logprobs = worker.model_config.max_logprobs
+    return [
+        *([_Piece(size)] for size in sizes),
+        *([decode, _Piece(size)] for size in (*sizes[2::2], min(first_long, longest - 1))),
+        *([decode] * (num_requests - 1) + [_Piece(size)] for size in sizes[2::4]),
+        *([_Piece(size, context=2 * worker.cache_config.block_size + 2048)] for size in sizes[2::3]),
+        *([_Piece(3, logprobs=count)] for count in LOGPROB_COUNTS if count <= most_logprobs or most_logprobs < 0),
+    ]
+
+
+def _run(worker: "ElasticWorker", pieces: list[_Piece]) -> tuple[int, int]:
+    """Run those of the pieces that fit. Returns their tokens, and what torch held afterwards, which is its peak."""
+    runner, step, block_ids = worker.model_runner, SchedulerOutput.make_empty(), itertools.count(1)
+    count_blocks, groups = _warmup_block_counter(runner), runner.kv_cache_config.kv_cache_groups
+    for number, piece in enumerate(pieces[: runner.max_num_reqs]):
+        length = piece.context + piece.num_tokens
+        blocks = tuple(list(itertools.islice(block_ids, count_blocks(length, group))) for group in groups)
+        if max(itertools.chain(*blocks)) >= runner.kv_cache_config.num_blocks or length >= runner.max_model_len:
+            break
+        name, tokens = f"strata-warm-up-{number}", [0] * length  # one token needs few experts
+        sampling = SamplingParams(temperature=0, logprobs=piece.logprobs, prompt_logprobs=piece.logprobs)
+        step.scheduled_new_reqs.append(
+            NewRequestData(
+                req_id=name, prompt_token_ids=tokens, prefill_token_ids=tokens, num_computed_tokens=piece.context,
+                block_ids=blocks, sampling_params=sampling, mm_features=[], pooling_params=None, lora_request=None,
+            )
+        )  # fmt: skip
+        step.num_scheduled_tokens[name] = piece.num_tokens
+    step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
+    if not step.total_num_scheduled_tokens:
+        return 0, 0
+    step.num_spec_tokens_to_schedule = worker.vllm_config.num_scheduled_spec_tokens
+    worker.execute_model(step)
+    worker.sample_tokens(None)
+    worker.driver.synchronize()
+    held = worker.driver.torch_bytes()
+    ending = SchedulerOutput.make_empty()
+    ending.finished_req_ids = set(step.num_scheduled_tokens)
+    assert worker.memory.kv is not None
+    worker.memory.kv.keep_only([])
+    worker.execute_model(ending)
+    return step.total_num_scheduled_tokens, held
