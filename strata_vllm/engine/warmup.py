@@ -54,7 +54,7 @@ def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
     most_logprobs = worker.model_config.max_logprobs
     return [
         *([_Piece(size)] for size in sizes),
-        *([decode, _Piece(size)] for size in (*sizes[2::2], min(first_long, longest - 1))),
+        *([decode, _Piece(size)] for size in (*sizes[2:], min(max(first_long, 1100), longest - 1))),
         *([decode] * (num_requests - 1) + [_Piece(size)] for size in sizes[2::4]),
         *([_Piece(size, context=2 * worker.cache_config.block_size + 2048)] for size in sizes[2::3]),
         *([_Piece(3, logprobs=count)] for count in LOGPROB_COUNTS if count <= most_logprobs or most_logprobs < 0),

@@ -40,11 +40,11 @@ def prepare(args: Any) -> None:
         # A GGUF table has a class of its own. One in safetensors is too large to pin, so it stays in its files.
         in_files = bool(card) and not checkpoint.gguf
         args.engram_config = EngramConfig(cpu_offload=in_files, disk_offload=in_files)
-    exposition.share_with_workers()
 
 
 def finish(config: VllmConfig) -> VllmConfig:
     """What depends on choices that vLLM has now made."""
+    exposition.share_with_workers()
     scheduler = config.scheduler_config
     if scheduler.scheduler_cls is None:
         name = "AsyncStrataScheduler" if scheduler.async_scheduling else "SyncStrataScheduler"

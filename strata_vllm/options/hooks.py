@@ -1,7 +1,6 @@
 """What happens as vLLM turns arguments into an engine's configuration. Heavy imports wait until Strata is asked for."""
 
 import argparse
-import copy
 import os
 import sys
 from collections.abc import Callable
@@ -15,12 +14,14 @@ _INHERITED = "STRATA_IN_USE"  # tells the engine's processes to register what th
 
 
 def from_command_line(args: argparse.Namespace) -> argparse.Namespace:
+    """Changes `args` itself: vLLM hands it on to further API servers, which load plugins too late to see it."""
     settings, additional = flags.given_settings(args), getattr(args, "additional_config", None) or {}
     if not getattr(args, "plugin", None) and KEY not in additional:
         if settings:
             sys.exit(f"--strata-{min(settings).replace('_', '-')} needs --plugin strata.")
         return args
-    args = copy.copy(args)  # the API server names the model after the original
+    if CHECKPOINT_KEY in additional:
+        return args
     given = additional.get(KEY, {})
     args.additional_config = additional | {KEY: given | settings if isinstance(given, dict) else given}
     try:

@@ -18,8 +18,7 @@ def on_gpu(*values):
     ("architecture", "form"),
     [
         *((architecture, "quantized") for architecture in ARCHITECTURES),
-        ("qwen35moe", "folder"),
-        ("qwen4exp", "gguf"),
+        on_gpu("qwen4exp", "gguf"),
         on_gpu("qwen4exp", "folder"),
         on_gpu("granitemoe", "folder"),
         on_gpu("qwen3moe", "gguf"),

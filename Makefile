@@ -1,0 +1,32 @@
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PYTHON ?= python3
+BIN := .venv/bin
+UV := .tools/uv/bin/uv
+
+.PHONY: setup serve test lint compile-check
+
+setup: .venv/installed
+
+serve: setup
+	$(BIN)/vllm serve "$(MODEL)" --plugin strata --host 127.0.0.1 $(ARGS)
+
+test: setup
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Every kernel and type for every card. `make test` compiles each type for one card.
+compile-check: setup
+	STRATA_COMPILE_ALL=1 $(BIN)/pytest -n 2 tests/kernels/test_cross_compile.py
+
+$(UV):
+	$(PYTHON) -m pip install --quiet --target .tools/uv uv
+
+.venv/installed: pyproject.toml $(wildcard kernels/strata_kernels/*.c) | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
+	$(UV) pip install --quiet --python .venv --reinstall-package strata-vllm --editable '.[dev]'
+	touch $@

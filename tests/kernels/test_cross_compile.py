@@ -1,0 +1,30 @@
+"""Kernels compile for users' cards, within their shared memory, on a machine that has none of them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from strata_kernels import quant_types
+from tests.support.serving import ROOT
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 120: 99}  # the most for one block, from CUDA's programming guide
+TYPED_KERNELS = 9
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_kernels_compile_and_fit(capability):
+    names = [qtype.name for qtype in quant_types.ALL]
+    if not os.environ.get("STRATA_COMPILE_ALL"):  # the whole table takes half an hour
+        names = names[list(SHARED_KIB).index(capability) :: len(SHARED_KIB)]
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.cross_compile", str(capability), *names]
+
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert all(sum(kernel["type"] == name for kernel in kernels) == TYPED_KERNELS for name in names)
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []

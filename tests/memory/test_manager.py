@@ -1,0 +1,139 @@
+"""Who gets a card's pages, on a pretended card of 1 GiB with 640 MiB of experts."""
+
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from strata_kernels.experts import ExpertShape
+from strata_kernels.quant_types import F16
+from strata_placement.ledger import SLACK_BYTES, PromptCost
+from strata_placement.sizes import GIB, MIB
+from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
+from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.experts.host import HostExperts
+from strata_vllm.memory import manager
+from strata_vllm.memory.gauge import Gauge
+from strata_vllm.memory.host import HostMemory
+from strata_vllm.memory.kv_pages import KvPages
+from strata_vllm.memory.token_buffers import TokenBuffer
+from tests.support.host_driver import HostDriver, PretendCard
+
+RESERVE, BLOCK = 352 * MIB, 3 * MIB
+
+
+def make_card(cap=None, capacity=GIB):
+    driver = HostDriver(capacity)
+    driver.upload = lambda copies: None  # only sizes matter here
+    card, shape = PretendCard(driver), ExpertShape(1024, 512, F16, F16, F16)
+    layers = [HostExperts.empty(shape, 16, HostMemory(driver)) for _ in range(14)]
+    experts = GpuExperts(driver, ExpertCache(driver, layers), max_decode_tokens=16)
+    memory = manager.VramManager(driver, Gauge(card, cap), experts, RESERVE, PromptCost(64 * MIB, 32 * 1024), 32768)
+    tensor = SimpleNamespace(size=100 * BLOCK, block_stride=BLOCK)
+    memory.kv = KvPages(driver, SimpleNamespace(kv_cache_tensors=[tensor], num_blocks=100), layers_outermost=False)
+    return SimpleNamespace(driver=driver, card=card, cache=experts.cache, memory=memory)
+
+
+@pytest.fixture
+def rig():
+    rig = make_card()
+    rig.memory.open()
+    return rig
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(manager, "logger", logging.getLogger("manager"))
+    caplog.set_level(logging.INFO)
+    return caplog
+
+
+def unused(rig):
+    return rig.memory.gauge.free_bytes() - RESERVE - SLACK_BYTES
+
+
+def test_the_cache_waits_until_it_is_opened_and_then_takes_what_is_left():
+    rig = make_card()
+    rig.memory.prepare(300, True, 0)
+    assert rig.cache.num_bytes == 0
+    rig.memory.open()
+    assert 0 <= unused(rig) < PAGE_BYTES
+
+
+def test_a_cap_holds_by_our_own_accounting_when_nvml_has_no_figure():
+    rig = make_card(cap=GIB, capacity=8 * GIB)
+    rig.memory.open()
+    assert 0 <= unused(rig) < PAGE_BYTES
+    assert 0 < rig.driver.used_bytes < GIB - RESERVE - SLACK_BYTES - 256 * MIB  # less a CUDA context
+    assert rig.driver.torch_limit < GIB - rig.driver.used_bytes
+
+
+def test_a_prompt_borrows_what_it_needs_and_gives_it_back(rig):
+    full = rig.cache.num_bytes
+    for num_tokens, loan in ((1024, 96 * MIB), (4096, 192 * MIB), (2000, 192 * MIB)):
+        rig.memory.prepare(num_tokens, True, 0)
+        assert rig.cache.num_bytes == full - loan
+    rig.memory.prepare(3, False, 0)
+    assert rig.cache.num_bytes == full
+    assert rig.memory.pages_lent == 192 * MIB // PAGE_BYTES
+
+
+def test_a_prompt_that_cannot_be_funded_is_refused_before_it_runs(rig, log):
+    rig.card.others_bytes = 400 * MIB
+    with pytest.raises(torch.OutOfMemoryError):
+        rig.memory.prepare(20000, True, 0)
+    rig.memory.recover()
+    rig.memory.prepare(rig.memory.chunk, True, 0)
+    assert "GPU 3 (Pretend) cuts the prompt chunk to" in log.text
+
+
+def test_conversations_take_pages_as_they_use_them_and_start_from_zeros(rig):
+    full, kv = rig.cache.num_bytes, rig.memory.kv
+    kv.range.tensor[50 * BLOCK] = 7  # lands on the scratch page
+    kv.use(range(40, 72))
+    rig.memory.prepare(1, False, 0)
+    assert rig.cache.num_bytes == full - 32 * BLOCK
+    assert not kv.range.tensor[40 * BLOCK : 72 * BLOCK].any()
+
+    kv.range.tensor[41 * BLOCK : 42 * BLOCK] = 5
+    kv.keep_only([41])
+    rig.memory.prepare(1, False, 0)
+    assert rig.cache.num_bytes == full
+    assert (kv.range.tensor[41 * BLOCK : 42 * BLOCK] == 5).all()
+
+
+def test_chunk_sized_buffers_have_memory_only_during_a_prompt(rig):
+    rows, scratch = torch.empty(32768, 2048, dtype=torch.int32), torch.empty(48 * MIB, dtype=torch.uint8)
+    buffers = rig.memory.token_buffers = [TokenBuffer(rig.driver, rows, 8192), TokenBuffer(rig.driver, scratch, 0)]
+
+    rig.memory.prepare(4096, True, 0)
+    rows[:4096] = torch.arange(4096)[:, None]
+    assert rows[:4096, 0].tolist() == list(range(4096))
+    assert [buffer.range.backed_bytes for buffer in buffers] == [32 * MIB, 48 * MIB]
+    rig.memory.prepare(1, False, 0)
+    assert [buffer.range.backed_bytes for buffer in buffers] == [2 * MIB, 0]
+
+
+def test_the_guard_sheds_warns_once_and_takes_pages_back(rig, log):
+    full = rig.cache.num_bytes
+    for _ in range(3):
+        rig.card.others_bytes = rig.card.free_bytes() - 50 * MIB
+        rig.memory.guard()
+        assert 0 <= unused(rig) < PAGE_BYTES
+        rig.card.others_bytes = 0
+        rig.memory.guard()
+        assert rig.cache.num_bytes == full
+    assert log.text.count("GPU 3 (Pretend) has 50 MiB free") == 1
+    assert rig.memory.gauge.lowest_free == 50 * MIB
+
+
+def test_running_out_of_memory_shrinks_the_cache_for_a_while(rig, monkeypatch):
+    full = rig.cache.num_bytes
+    monkeypatch.setattr(manager, "CAUTION_SECONDS", 1000)
+    rig.memory.recover()
+    rig.memory.guard()
+    assert rig.cache.num_bytes == full - 256 * MIB
+    monkeypatch.setattr(manager, "time", SimpleNamespace(monotonic=lambda: 1e12))
+    rig.memory.guard()
+    assert rig.cache.num_bytes == full

@@ -1,0 +1,114 @@
+"""What becomes of vLLM's arguments on a machine with cards, which are pretended."""
+
+import os
+import subprocess
+import sys
+from argparse import Namespace
+from dataclasses import dataclass, fields
+
+import pytest
+from vllm.config import CUDAGraphMode
+from vllm.engine.arg_utils import EngineArgs
+
+from strata_placement.sizes import GIB
+from strata_vllm.memory.cards import Card
+from strata_vllm.options import fit, hooks
+from tests.support.serving import ROOT
+from tests.support.tiny_models import tiny_model
+
+
+@dataclass(frozen=True)
+class IdleCard(Card):
+    def free_bytes(self):
+        return self.total_bytes - GIB
+
+
+CARDS = [
+    IdleCard(0, "GPU-aa", "RTX 3060", (8, 6), 12 * GIB),
+    IdleCard(1, "GPU-ab", "RTX 5060 Ti", (12, 0), 16 * GIB),
+    IdleCard(2, "GPU-cc", "RTX 2080 Ti", (7, 5), 22 * GIB),
+]
+
+
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pack") / "sparse.gguf"
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.make_pack",
+        path,
+        "--pack",
+        "iq3_s",
+        "--header-only",
+        "--vocab",
+        "4096",
+    ]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return str(path)
+
+
+@pytest.fixture
+def start(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(fit, "visible_cards", lambda: CARDS)
+    monkeypatch.setattr(hooks, "register_loading_if_inherited", lambda: None)
+    stock = EngineArgs()
+    defaults = {field.name: getattr(stock, field.name) for field in fields(stock)}
+    defaults |= {"model": str(tiny_model("qwen3moe").gguf), "plugin": "strata", "strata_state_dir": str(tmp_path)}
+    return lambda **given: hooks.from_command_line(Namespace(**defaults | given))
+
+
+def test_without_the_flag_nothing_changes(start):
+    args = start(plugin=None, strata_state_dir=None, model="anything")
+    assert (args.model, args.additional_config, args.worker_cls, args.quantization) == ("anything", {}, "auto", None)
+
+
+def test_defaults_need_no_tuning(start):
+    args = start(additional_config={"mine": 1})
+    assert (args.max_model_len, args.max_num_seqs, args.max_num_batched_tokens) == (-1, 16, 32768)
+    assert args.compilation_config.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY
+    assert args.compilation_config.cudagraph_capture_sizes == [1, 2, 4, 8, 16]
+    assert args.served_model_name == [str(tiny_model("qwen3moe").gguf)]
+    assert args.additional_config["mine"] == 1
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "1"  # the largest that has bfloat16
+
+
+def test_the_users_own_values_stay(start):
+    args = start(max_model_len=999, max_num_seqs=3, served_model_name=["m"], strata_gpus="gpu-AA")
+    assert (args.max_model_len, args.max_num_seqs, args.served_model_name) == (999, 3, ["m"])
+    assert args.compilation_config.cudagraph_capture_sizes == [1, 2, 3]
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"plugin": None, "strata_cache": "1G"}, "--strata-cache needs --plugin strata"),
+        ({"strata_gpus": "5"}, r"matches 0 cards. Choose one of: GPU 0 \(RTX 3060\)"),
+        ({"strata_gpus": "GPU-a"}, "matches 2 cards"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size does not work with Strata"),
+        ({"gpu_memory_utilization": 0.9}, "--strata-gpus 0:SIZE sets a cap"),
+        ({"speculative_config": {"method": "eagle"}}, "--speculative-config"),
+        ({"model": "/no/such.gguf"}, "There is no file or folder"),
+    ],
+)
+def test_refusals_end_with_a_message(start, given, message):
+    with pytest.raises(SystemExit, match=message):
+        start(**given)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (
+            {"strata_gpus": "0:4GiB"},
+            r"RTX 3060\) is capped at 4,096 MiB, which is [\d,]+ MiB too little.*raise the cap",
+        ),
+        ({"strata_gpus": "0", "max_model_len": 262144}, "has only 11.0 GiB free.*lower --max-model-len"),
+        ({"strata_gpus": "2"}, "lacks bfloat16"),
+    ],
+)
+def test_a_card_that_cannot_start_the_model_is_refused_from_headers(start, full_size, given, message):
+    with pytest.raises(SystemExit, match=message):
+        start(model=full_size, **given)

@@ -1,0 +1,65 @@
+import pytest
+
+from strata_placement.sizes import GIB, MIB
+from strata_vllm.errors import StrataError
+from strata_vllm.options import request, version
+from strata_vllm.options.settings import GpuChoice, Settings
+
+
+def test_defaults(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    settings = Settings.parse({})
+    assert (settings.gpu, settings.cache, settings.reserve) == (None, None, 700 * MIB)
+    assert settings.state_dir == tmp_path / "strata"
+
+
+def test_values_as_yaml_and_python_give_them(tmp_path):
+    settings = Settings.parse({"gpus": 1, "cache": "AUTO", "reserve": 0, "state-dir": tmp_path})
+    assert (settings.gpu, settings.cache, settings.reserve, settings.state_dir) == (GpuChoice("1"), None, 0, tmp_path)
+    assert Settings.parse({"gpus": "GPU-1f: 11.5 gb"}).gpu == GpuChoice("GPU-1f", 23 * GIB // 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"gpus": "0:24"}, "--strata-gpus: '24' has no unit"),
+        ({"gpus": "0,1"}, "several cards"),
+        ({"gpus": "24GiB"}, "index or UUID"),
+        ({"cache": "lots"}, "--strata-cache: 'lots' is not a size"),
+        ({"reserve": "1G,2G"}, "2 sizes for one card"),
+        ({"cash": "1G"}, "no setting 'cash'"),
+        (True, "must be a dictionary"),
+    ],
+)
+def test_refusals(given, message):
+    with pytest.raises(StrataError, match=message):
+        Settings.parse(given)
+
+
+@pytest.mark.parametrize(
+    ("words", "is_asked"),
+    [
+        ("serve m --plugin strata", True),
+        ("serve --plugin=strata m", True),
+        ("serve --help=strata", True),
+        ("serve --config with.yaml", True),
+        ("serve --config without.yaml", False),
+        ("serve --config absent.yaml", False),
+        ("serve strata --help", False),
+    ],
+)
+def test_strata_is_asked_for_only_by_name(words, is_asked, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "with.yaml").write_bytes(b"\xef\xbb\xbfplugin: strata\r\n")
+    (tmp_path / "without.yaml").write_text("port: 1\n")
+    monkeypatch.setattr("sys.argv", ["vllm", *words.split()])
+    assert request.is_asked_on_command_line() == is_asked
+
+
+def test_another_vllm_is_refused_with_the_fix(monkeypatch):
+    assert version.is_supported()
+    monkeypatch.setattr(version, "version", lambda name: "0.36.1")
+    monkeypatch.setattr("sys.argv", ["vllm", "serve", "m", "--plugin", "strata"])
+    assert not version.is_supported()
+    with pytest.raises(SystemExit, match=r"0\.36\.1 is installed.*pip install"):
+        version.refuse_when_asked()

@@ -1,0 +1,42 @@
+import random
+
+from strata_placement import estimates
+from strata_placement.ledger import PoolDemand, PromptCost, choose_chunk, conversation_limit, share_slots
+from strata_placement.sizes import GIB, MIB
+
+COST = PromptCost(fixed=1500 * MIB, per_token=256 * 1024)
+FLASH_NEXT = {
+    "num_hidden_layers": 48, "hidden_size": 2560, "num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 256,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 12,
+    "linear_num_value_heads": 48, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+}  # fmt: skip
+
+
+def test_flash_nexts_published_conversation_sizes():
+    assert estimates.conversation_bytes(FLASH_NEXT, 0) == 108 * MIB
+    assert estimates.conversation_bytes(FLASH_NEXT, 262144) == 108 * MIB + 6 * GIB
+
+
+def test_the_chunk_follows_what_can_be_lent():
+    chunks = [choose_chunk(COST, size * MIB, 32768) for size in (0, 1700, 2600, 3600, 4700, 8000, 16000)]
+    assert chunks == [256, 768, 4096, 8192, 8192, 17408, 32768]
+    assert choose_chunk(COST, 16 * GIB, 100) == 100
+
+
+def test_full_conversations_leave_room_for_a_prompt():
+    for room in range(1600 * MIB, 30 * GIB, 777 * MIB):
+        assert 0 < conversation_limit(room, COST) <= room - COST.of(256)
+
+
+def test_slots_fit_their_pages_and_never_fall_as_memory_grows():
+    generator, page = random.Random(0), 32 * MIB
+    for _ in range(30):
+        pools = [PoolDemand(generator.randint(MIB, 3 * MIB), 64 * generator.randint(1, 9)) for _ in range(5)]
+        before = [0] * len(pools)
+        for budget in sorted(generator.randrange(8 * GIB) for _ in range(6)):
+            slots = share_slots(pools, budget, page)
+            used = sum(-(-count * pool.slot_bytes // page) * page for count, pool in zip(slots, pools, strict=True))
+            assert used <= budget
+            assert budget - used < page or slots == [pool.num_experts for pool in pools]
+            assert all(now >= then for now, then in zip(slots, before, strict=True))
+            before = slots
