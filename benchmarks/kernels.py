@@ -3,16 +3,17 @@
 import argparse
 import statistics
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
 from strata_kernels import dense, grouping
 from strata_kernels.experts import ExpertPass, ExpertShape
+from strata_kernels.fetch import fetch
 from strata_kernels.lookup import Mode
 from strata_kernels.quant_types import BY_NAME, QuantType
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.host import HostExperts
+from strata_vllm.experts.store import ExpertStore
 from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.host import HostMemory
 
@@ -71,21 +72,24 @@ def time_experts(weights: torch.Tensor, shape: ExpertShape, num_tokens: int) -> 
     return seconds_each(run, len(steps))
 
 
-def make_cache(shape: ExpertShape) -> ExpertCache:
+def make_cache(shape: ExpertShape, num_slots: int) -> tuple[Driver, HostMemory, ExpertCache]:
     driver = Driver(torch.device("cuda:0"))
-    cache = ExpertCache(driver, [HostExperts.empty(shape, EXPERTS, HostMemory(driver))], 16 * shape.num_bytes)
+    host = HostMemory(driver)
+    store = ExpertStore([HostExperts(shape, EXPERTS).allocate(host)], host)
+    cache = ExpertCache(driver, store, num_slots * shape.num_bytes)
     cache.grow_to(ROTATED_BYTES)
-    return cache
+    return driver, host, cache
 
 
-def time_misses(cache: ExpertCache, num_misses: int, fetch: Callable[[], object]) -> float:
+def time_misses(cache: ExpertCache, num_misses: int) -> float:
     """A look-up and its fetch, with the other experts of the step resident."""
     steps = torch.arange(TOP_K, dtype=torch.int32, device="cuda").repeat(32, 1, 1)
     steps[:, 0, :num_misses] = TOP_K + torch.arange(32 * num_misses).view(32, num_misses)
+    lookup = cache.lookups[0]
 
     def run(i: int) -> None:
-        cache.lookups[0].place(steps[i], Mode.DECODE)
-        fetch()
+        lookup.place(steps[i], Mode.DECODE)
+        fetch(lookup, lookup.placement.fetches)
 
     return seconds_each(run, len(steps))
 
@@ -102,15 +106,14 @@ def main() -> None:
         for rows, columns in ((VOCAB, HIDDEN), (16384, HIDDEN), (HIDDEN, 6144)):
             one, four = (time_dense(weights, qtype, rows, columns, num_tokens) for num_tokens in (1, 4))
             share = qtype.num_bytes(rows * columns) / one / memory
-            print(
-                f"dense {qtype.name} {rows}x{columns}: {one * 1e6:.1f} us, {share:.0%} of memory; 4 tokens {four * 1e6:.1f} us"
-            )
+            times = f"{one * 1e6:.1f} us, {share:.0%} of memory; 4 tokens {four * 1e6:.1f} us"
+            print(f"dense {qtype.name} {rows}x{columns}: {times}")
     for gate, down in EXPERT_TYPES:
         shape = ExpertShape(HIDDEN, WIDTH, BY_NAME[gate], BY_NAME[gate], BY_NAME[down])
-        times = (f"{n} tokens {time_experts(weights, shape, n) * 1e6:.0f} us" for n in (1, 4, 16, 256, 8192))
-        print(f"experts {gate} and {down}: {', '.join(times)}")
-    cache = make_cache(shape)
-    none, one, eight = map(partial(time_misses, cache, fetch=cache.lookups[0].fetch), (0, 1, 8))
+        each = (f"{n} tokens {time_experts(weights, shape, n) * 1e6:.0f} us" for n in (1, 4, 16, 256, 8192))
+        print(f"experts {gate} and {down}: {', '.join(each)}")
+    cache = make_cache(shape, num_slots=TOP_K)[2]
+    none, one, eight = (time_misses(cache, num_misses) for num_misses in (0, 1, 8))
     share = 8 * shape.num_bytes / eight / link
     print(f"look-up and fetch: no miss {none * 1e6:.1f} us, one {one * 1e6:.1f} us, eight at {share:.0%} of the link")
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from benchmarks.endpoint import Endpoint, EndpointError
 
+MOST_CHARACTERS = 10  # a token, on average; a server tokenizes no more than its context
+
 
 def read_text(path: Path) -> str:
     """As llama.cpp reads it: line ends kept as they are, less one last newline."""
@@ -29,7 +31,11 @@ def cut_chunks(tokens: Sequence[int], context: int, bos: int | None) -> list[lis
 def score_chunks(endpoint: Endpoint, text: str, context: int, chunks: int | None = None) -> Iterator[list[float]]:
     """The negative logprobs of the scored tokens, chunk by chunk."""
     added = endpoint.tokenize("")
-    for chunk in cut_chunks(endpoint.tokenize(text), context, added[0] if added else None)[:chunks]:
+    for chunk in cut_chunks(
+        endpoint.tokenize(text[: chunks * context * MOST_CHARACTERS] if chunks else text),
+        context,
+        added[0] if added else None,
+    )[:chunks]:
         logprobs = endpoint.complete(chunk, 1, prompt_logprobs=0).prompt_logprobs
         # The first logits that count are those at the middle, and they predict the token after it.
         yield [-logprobs[position][chunk[position]] for position in range(context // 2 + 1, context)]

@@ -25,7 +25,8 @@ class Report:
     prefill_tokens: int
     prefill_rate: float
     first_token_seconds: float
-    batch_rate: float
+    batch_rate: float | None
+    reply_tokens: int
     missteps: list[str]
 
 
@@ -52,8 +53,10 @@ def fresh_prompts(shapes: Sequence[tuple[int, int]], vocab: int) -> list[range]:
     return [range(start, start + prompt) for start, (prompt, _) in zip(starts, shapes, strict=True)]
 
 
-def measure(endpoint: Endpoint, vocab: int = PackSpec.vocab, prefill: int = PREFILL) -> Report:
-    shapes = [(PROMPT, REPLY)] * (1 + REPEATS) + [(prefill, 1)] + [(PROMPT, BATCH_REPLY)] * BATCH
+def measure(
+    endpoint: Endpoint, vocab: int = PackSpec.vocab, prefill: int = PREFILL, reply: int = REPLY, batched: bool = True
+) -> Report:
+    shapes = [(PROMPT, reply)] * (1 + REPEATS) + [(prefill, 1)] + [(PROMPT, BATCH_REPLY)] * BATCH
     unused = iter(fresh_prompts(shapes, vocab))
     salt = uuid.uuid4().hex  # or a second run would find its prompts in the prefix cache
     missteps = []
@@ -61,15 +64,18 @@ def measure(endpoint: Endpoint, vocab: int = PackSpec.vocab, prefill: int = PREF
     def send(count: int, length: int) -> list[TimedCompletion]:
         prompts = list(itertools.islice(unused, count))
         replies = endpoint.stream_together(prompts, length, cache_salt=salt)
-        for prompt, reply in zip(prompts, replies, strict=True):
-            if misstep := find_misstep(prompt, reply.tokens, length):
+        for prompt, each in zip(prompts, replies, strict=True):
+            if misstep := find_misstep(prompt, each.tokens, length):
                 missteps.append(misstep)
         return replies
 
-    _warm_up, *singles = [send(1, REPLY)[0] for _ in range(1 + REPEATS)]
+    _warm_up, *singles = [send(1, reply)[0] for _ in range(1 + REPEATS)]
     [long] = send(1, 1)
-    batch = send(BATCH, BATCH_REPLY)
-    batch_seconds = max(reply.arrivals[-1] for reply in batch) - min(reply.sent_at for reply in batch)
+    batch_rate = None
+    if batched:
+        batch = send(BATCH, BATCH_REPLY)
+        seconds = max(each.arrivals[-1] for each in batch) - min(each.sent_at for each in batch)
+        batch_rate = sum(len(each.tokens) for each in batch) / seconds
     rates = [reply.decode_rate for reply in singles]
     return Report(
         decode_rate=statistics.median(rates),
@@ -77,18 +83,20 @@ def measure(endpoint: Endpoint, vocab: int = PackSpec.vocab, prefill: int = PREF
         prefill_tokens=prefill,
         prefill_rate=prefill / long.first_token_seconds,
         first_token_seconds=statistics.median(reply.first_token_seconds for reply in singles),
-        batch_rate=sum(len(reply.tokens) for reply in batch) / batch_seconds,
+        batch_rate=batch_rate,
+        reply_tokens=reply,
         missteps=missteps,
     )
 
 
 def print_report(report: Report) -> None:
     each = ", ".join(f"{rate:.1f}" for rate in report.decode_rates)
+    batch = "not run" if report.batch_rate is None else f"{report.batch_rate:.1f} tok/s, prefill included"
     rows = {
-        f"Decode, {PROMPT} + {REPLY} tokens": f"{report.decode_rate:.1f} tok/s (median of {each})",
+        f"Decode, {PROMPT} + {report.reply_tokens} tokens": f"{report.decode_rate:.1f} tok/s (median of {each})",
         f"Prefill, {report.prefill_tokens:,} tokens": f"{report.prefill_rate:,.0f} tok/s",
         f"First token, {PROMPT}-token prompt": f"{report.first_token_seconds:.3f} s",
-        f"{BATCH} requests of {PROMPT} + {BATCH_REPLY} at once": f"{report.batch_rate:.1f} tok/s, prefill included",
+        f"{BATCH} requests of {PROMPT} + {BATCH_REPLY} at once": batch,
         "Every reply walks": "NO" if report.missteps else "yes",
     }
     for name, value in rows.items():
@@ -102,13 +110,15 @@ def main() -> int:
     parser.add_argument("--url", required=True, help="such as http://127.0.0.1:8000")
     parser.add_argument("--vocab", type=int, default=PackSpec.vocab, help="the pack's; default: %(default)s")
     parser.add_argument("--prefill", type=int, default=PREFILL, help="tokens of the long prompt; default: %(default)s")
+    parser.add_argument("--reply", type=int, default=REPLY, help="tokens of each single reply; default: %(default)s")
+    parser.add_argument("--no-batch", action="store_true", help="leave out the requests at once")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     args = parser.parse_args()
-    if args.prefill < 1:
-        parser.error("--prefill is at least 1")
+    if args.prefill < 1 or args.reply < 2:
+        parser.error("--prefill is at least 1, and --reply at least 2")
     try:
         with Endpoint(args.url) as endpoint:
-            report = measure(endpoint, args.vocab, args.prefill)
+            report = measure(endpoint, args.vocab, args.prefill, args.reply, not args.no_batch)
     except (EndpointError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
     print_report(report)

@@ -1,8 +1,9 @@
-"""libggml's conversions between packed blocks and floats, on the CPU."""
+"""libggml: conversions between packed blocks and floats, and the CPU's dot products."""
 
 import ctypes
 from functools import cache
 from importlib.metadata import files
+from pathlib import Path
 
 import torch
 
@@ -24,13 +25,60 @@ class _TypeTraits(ctypes.Structure):
     )
 
 
+class _CpuTraits(ctypes.Structure):
+    """The start of `struct ggml_type_traits_cpu`."""
+
+    _fields_ = (("from_float", _POINTER), ("vec_dot", _POINTER), ("vec_dot_type", ctypes.c_int))
+
+
+_own_build: list[Path] = []
+
+
+def use_build(cpu_library: Path) -> None:
+    """Use this libggml-cpu, and the libggml-base beside it, in place of the packaged ones. Call before anything else."""
+    _own_build[:] = [cpu_library]
+
+
+@cache
+def has_avx2() -> bool:
+    return {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split())
+
+
+def has_dot_products() -> bool:
+    """The packaged build would end the process on a CPU without AVX2."""
+    return bool(_own_build) or has_avx2()
+
+
+def _path(name: str) -> str:
+    if _own_build:
+        return str(_own_build[0] if name == "cpu" else _own_build[0].with_name("libggml-base.so"))
+    return str(next(file for file in files("libggml-python") or () if file.name == f"libggml-{name}.so.0").locate())
+
+
 @cache
 def _library() -> ctypes.CDLL:
-    path = next(file for file in files("libggml-python") or () if file.name == "libggml-base.so.0")
-    library = ctypes.CDLL(str(path.locate()))
+    library = ctypes.CDLL(_path("base"))
     library.ggml_get_type_traits.restype = ctypes.POINTER(_TypeTraits)
     library.ggml_quantize_chunk.argtypes = (ctypes.c_int, _POINTER, _POINTER, _COUNT, _COUNT, _COUNT, _POINTER)
     return library
+
+
+@cache
+def _cpu_library() -> ctypes.CDLL:
+    _library()
+    library = ctypes.CDLL(_path("cpu"))
+    library.ggml_cpu_init()
+    library.ggml_get_type_traits_cpu.restype = ctypes.POINTER(_CpuTraits)
+    return library
+
+
+def dot_product(qtype: QuantType, num_columns: int) -> tuple[int, int, int]:
+    """The addresses of the function that prepares an input for rows of this type and of the dot product itself, and
+    the bytes of a prepared input."""
+    traits = _cpu_library().ggml_get_type_traits_cpu(qtype.id).contents
+    prepared = _library().ggml_get_type_traits(traits.vec_dot_type).contents
+    prepare = _cpu_library().ggml_get_type_traits_cpu(traits.vec_dot_type).contents.from_float
+    return prepare, traits.vec_dot, num_columns // prepared.blck_size * prepared.type_size
 
 
 def dequantize(blocks: torch.Tensor, qtype: QuantType) -> torch.Tensor:

@@ -1,12 +1,15 @@
 """Sorting a batch's pairs by expert, and summing their results by token."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from strata_kernels.stopwatch import add_lap
+
+HIT_LANE, MISS_LANE, CPU_LANE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,21 @@ def group_pairs(ids: torch.Tensor, num_experts: int, pairs_per_tile: int) -> Pai
     return groups
 
 
+class CpuShare(NamedTuple):
+    """The part of a layer that the CPU computed, if any."""
+
+    lanes: torch.Tensor
+    num_on_cpu: torch.Tensor
+    sums: torch.Tensor  # float32 [tokens, hidden], in mapped host memory
+
+
 @triton.jit(do_not_specialize_on_alignment=["stopwatch"])
 def _combine(
     out: tl.tensor,
     outputs: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
+    cpu: CpuShare,
     stopwatch: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -89,20 +101,31 @@ def _combine(
         if token + tl.program_id(1) == 0:
             add_lap(stopwatch)
     total = tl.zeros((BLOCK,), tl.float32)
+    if cpu is not None:
+        has_share = tl.load(cpu.num_on_cpu) > 0
+        total += tl.load(cpu.sums + token * HIDDEN + at, mask=has_share & (at < HIDDEN), other=0, volatile=True)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
+        expert = tl.load(ids + pair)
+        is_ours = expert >= 0
+        if cpu is not None:
+            is_ours &= tl.load(cpu.lanes + expert, mask=is_ours & has_share, other=HIT_LANE) != CPU_LANE
         weighted = tl.load(outputs + pair * HIDDEN + at, at < HIDDEN).to(tl.float32) * tl.load(weights + pair)
-        total += tl.where(tl.load(ids + pair) >= 0, weighted, 0)
+        total += tl.where(is_ours, weighted, 0)
     tl.store(out + token * HIDDEN + at, total, at < HIDDEN)
 
 
 def combine(
-    outputs: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, stopwatch: torch.Tensor | None = None
+    outputs: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    cpu: CpuShare | None = None,
+    stopwatch: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Each token's weighted sum of its pairs' outputs. A running `stopwatch` is stopped, which saves a launch."""
     (num_tokens, top_k), hidden = ids.shape, outputs.shape[1]
     out = outputs.new_empty(num_tokens, hidden)
     _combine[num_tokens, triton.cdiv(hidden, 512)](
-        out, outputs, ids, weights, stopwatch, hidden, top_k, 512, num_warps=2
+        out, outputs, ids, weights, cpu, stopwatch, hidden, top_k, 512, num_warps=2
     )
     return out

@@ -1,4 +1,4 @@
-"""The kernels' arithmetic in plain torch on ggml's dequantization. With no GPU, this is what serves."""
+"""The kernels' arithmetic in plain torch on ggml's dequantization. With no GPU, dense layers run on it."""
 
 from collections.abc import Callable, Sequence
 

@@ -12,20 +12,20 @@ from strata_kernels.formats.bits import INTERPRETED
 
 
 @triton.jit
-def _now() -> tl.tensor:
+def now() -> tl.tensor:
     return tl.cast(0, tl.int64) if INTERPRETED else globaltimer()  # interpreted streams never wait
 
 
 @triton.jit
 def add_lap(stopwatch: tl.tensor) -> None:
     started = tl.atomic_xchg(stopwatch, 0, sem="relaxed")
-    tl.atomic_add(stopwatch + 1, tl.maximum(_now() - started, 0), sem="relaxed")
+    tl.atomic_add(stopwatch + 1, tl.maximum(now() - started, 0), sem="relaxed")
 
 
 @triton.jit(do_not_specialize_on_alignment=["stopwatch"])
 def _press(stopwatch: tl.tensor, START: tl.constexpr) -> None:
     if START:
-        tl.store(stopwatch, _now())
+        tl.store(stopwatch, now())
     else:
         add_lap(stopwatch)
 

@@ -12,6 +12,7 @@ from vllm.logger import init_logger
 from strata_patches import cpu_delta_net, cpu_memory_binding, interpreter_bf16
 from strata_placement import estimates
 from strata_placement.sizes import format_size
+from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.cpu import delta_net
 from strata_vllm.engine.base_worker import StrataWorker
 from strata_vllm.experts.cpu_runner import CpuExperts
@@ -41,25 +42,24 @@ class PatchedCpuWorker(CPUWorker):
 
 
 class CpuWorker(StrataWorker, PatchedCpuWorker):
+    has_card = False
     _experts: CpuExperts
 
     def determine_available_memory(self) -> int:
         context, num_requests = self.model_config.max_model_len, self.scheduler_config.max_num_seqs
-        num_bytes = self.cache_config.kv_cache_memory_bytes or estimates.conversations_bytes(
-            self.weights.checkpoint.config, context, num_requests, self.model_config.dtype.itemsize
-        )
+        num_bytes = self._conversation_bytes(self.weights.checkpoint)
         logger.info("%d requests share %s tokens, in %s of RAM.", num_requests, f"{context:,}", format_size(num_bytes))
         return num_bytes
 
     def compile_or_warm_up_model(self) -> Any:
         logger.warning("No GPU was found, so Strata runs in trial mode on the CPU. Answers are right, but slow.")
         self.monitor = Monitor(self)
+        self.host_side.profile.keep_saving(self._experts.uses.copy)
         return super().compile_or_warm_up_model()
 
     def samples(self) -> Iterator[Sample]:
         yield families.ROUTED.sample(self._experts.num_pairs, source="cpu")
-        yield families.EXPERTS.sample(sum(layer.num_experts for layer in self.weights.expert_layers))
-        yield families.RAM.sample(self.weights.host.num_bytes)
+        yield from families.host_samples(self.host_side.store, self.weights.host)
         context, num_requests = self.model_config.max_model_len, self.scheduler_config.max_num_seqs
         yield families.PLAN.sample(1, device="cpu", max_model_len=str(context), max_requests=str(num_requests))
 
@@ -69,9 +69,19 @@ class CpuWorker(StrataWorker, PatchedCpuWorker):
     def describe_stall(self) -> str:
         return "It is waiting for the CPU: there is no GPU. Try a shorter prompt or a smaller model."
 
+    def _other_ram_bytes(self, checkpoint: Checkpoint) -> int:
+        return checkpoint.dense_bytes + self._conversation_bytes(checkpoint)
+
+    def _conversation_bytes(self, checkpoint: Checkpoint) -> int:
+        context, num_requests = self.model_config.max_model_len, self.scheduler_config.max_num_seqs
+        return self.cache_config.kv_cache_memory_bytes or estimates.conversations_bytes(
+            checkpoint.config, context, num_requests, self.model_config.dtype.itemsize
+        )
+
     def _host_memory(self) -> HostMemory:
         return HostMemory(None)
 
     def _expert_runner(self) -> CpuExperts:
-        self._experts = CpuExperts(self.weights.expert_layers)
+        assert self.host_side.team is not None
+        self._experts = CpuExperts(self.host_side.store, self.host_side.team, self.host_side.routers)
         return self._experts

@@ -18,7 +18,8 @@ from strata_vllm.engine import startup, warmup
 from strata_vllm.engine.base_worker import StrataWorker
 from strata_vllm.engine.messages import StepNotes, StepOutput
 from strata_vllm.experts.cache import ExpertCache
-from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT, GpuExperts
+from strata_vllm.experts.host_lane import HostLane
 from strata_vllm.memory.cards import Card
 from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.gauge import Gauge
@@ -36,6 +37,7 @@ PROMPT_LOGPROB_ROWS = 1024  # vLLM scores a prompt this many tokens at a time
 
 
 class ElasticWorker(StrataWorker):
+    has_card = True
     driver: Driver
     experts: GpuExperts
     memory: VramManager
@@ -75,7 +77,9 @@ class ElasticWorker(StrataWorker):
         times = super().compile_or_warm_up_model()
         assert self.memory.kv is not None
         self.memory.kv.keep_only([])
-        self.memory.open()
+        startup.deal_misses(self)
+        self.memory.open(self.host_side.profile.ranking)
+        self.host_side.profile.keep_saving(self.experts.cache.count_uses)
         self.scheduler_config.max_num_scheduled_tokens = self.memory.chunk  # until a step's output says otherwise
         startup.log_plan(self)
         self._guard = Guard(self.driver, self.memory)
@@ -100,9 +104,14 @@ class ElasticWorker(StrataWorker):
         return HostMemory(self.driver)
 
     def _expert_runner(self) -> GpuExperts:
-        settings, cache = self.settings, ExpertCache(self.driver, self.weights.expert_layers, self.settings.cache)
-        largest_graph = max(self.compilation_config.cudagraph_capture_sizes or [0])
-        self.experts = GpuExperts(self.driver, cache, max(MIN_DECODE_TOKENS, largest_graph))
+        settings, side = self.settings, self.host_side
+        cache = ExpertCache(self.driver, side.store, settings.cache)
+        max_decode_tokens = max([MIN_DECODE_TOKENS, *(self.compilation_config.cudagraph_capture_sizes or ())])
+        lane = None
+        if side.team or side.store.handle:
+            max_tokens = max(max_decode_tokens, LONG_PAIRS_PER_EXPERT * side.store.num_experts // side.top_k)
+            lane = HostLane(side.store, side.team, self.weights.host, self.model_config.dtype, max_tokens, side.top_k)
+        self.experts = GpuExperts(self.driver, cache, max_decode_tokens, lane, side.routers)
         cost = estimates.prompt_cost(self.weights.checkpoint.config, cache.staging.num_bytes)
         largest_chunk = self.scheduler_config.max_num_batched_tokens
         self.memory = VramManager(self.driver, self._gauge, self.experts, settings.reserve, cost, largest_chunk)
@@ -119,6 +128,8 @@ class ElasticWorker(StrataWorker):
             if not self._has_failed:
                 try:
                     self._make_room(step)
+                    if self.experts.lane:
+                        self.experts.lane.wake()
                     return super()._execute(step)
                 except torch.OutOfMemoryError as error:
                     self._note_failure(error)
@@ -138,6 +149,8 @@ class ElasticWorker(StrataWorker):
         return StepOutput(req_ids=[], max_tokens=self.memory.chunk, ran_out_of_memory=True)
 
     def _finish(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
+        if self.experts.lane:
+            self.experts.lane.check()
         output = super()._finish(output)
         return output if isinstance(output, StepOutput | None) else StepOutput.of(output, self.memory.chunk)
 

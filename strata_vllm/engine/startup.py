@@ -1,4 +1,4 @@
-"""Sizing a card's KV cache before its expert cache opens, and telling the user the outcome."""
+"""Sizing a card's KV cache and its CPU lane before its expert cache opens, and telling the user the outcome."""
 
 from typing import TYPE_CHECKING
 
@@ -6,10 +6,13 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
 
+from strata_kernels.experts import ExpertShape
 from strata_placement import estimates
+from strata_placement.deal import Deal, deal_by_share, deal_by_speed
 from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, conversation_limit
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.errors import StrataError
+from strata_vllm.experts.lane_speeds import measure_lanes
 from strata_vllm.memory.token_buffers import adopt_token_buffers
 
 if TYPE_CHECKING:
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 
 logger = init_logger(f"vllm.{__name__}")
 
+LAYER_SECONDS, FASTEST_VRAM = 100e-6, 1e12  # the link idles during a layer's dense work: its launches, or its reads
 GRAPH_BYTES = 256 * MIB  # graphs and kernels that are yet to be loaded when the KV cache is sized
 
 
@@ -49,12 +53,36 @@ def conversation_capacity(worker: "ElasticWorker") -> int:
     return min(limit, worker.cache_config.kv_cache_memory_bytes or wanted)
 
 
+@torch.inference_mode()
+def deal_misses(worker: "ElasticWorker") -> None:
+    """Tell each layer how many of its misses go to the CPU."""
+    side, cache, share = worker.host_side, worker.experts.cache, worker.settings.cpu_share
+    if side.team is None:
+        return
+    idle_link_seconds = max(LAYER_SECONDS, worker.weights.checkpoint.dense_bytes / len(cache.layers) / FASTEST_VRAM)
+    deals: dict[ExpertShape, Deal] = {}
+    for index, shape in enumerate(layer.shape for layer in cache.layers):
+        if share is not None:
+            deals[shape] = deal_by_share(share, side.store.num_experts)
+        elif shape not in deals:
+            speeds = measure_lanes(worker.driver, side.store, side.team, index)
+            deals[shape] = deal_by_speed(speeds, 0 if side.store.handle else idle_link_seconds, side.store.num_experts)
+            logger.info(
+                "Experts of %s and %s take %.0f us over the link, or %.0f us on %d threads after %.0f us a layer. "
+                "The CPU takes %s of 1 to 8 misses.",
+                shape.gate.name, shape.down.name, 1e6 * speeds.fetch, 1e6 * speeds.cpu, side.team.num_threads,
+                1e6 * speeds.cpu_fixed, ", ".join(map(str, deals[shape].on_cpu[1:9])),
+            )  # fmt: skip
+        cache.set_deal(index, deals[shape])
+
+
 def describe_plan(worker: "ElasticWorker") -> dict[str, str]:
     memory = worker.memory
     return {
         "gpu": str(memory.gauge.card.index),
         "device": memory.gauge.card.name,
         "cap_bytes": str(memory.gauge.cap or ""),
+        "cpu_threads": str(worker.host_side.team.num_threads if worker.host_side.team else 0),
         "max_model_len": str(worker.model_config.max_model_len),
         "max_requests": str(worker.scheduler_config.max_num_seqs),
     }

@@ -48,7 +48,7 @@ def warm_up_prompts(worker: "ElasticWorker") -> None:
 
 def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
     decode, num_requests = _Piece(1, context=40), worker.scheduler_config.max_num_seqs
-    top_k = worker.weights.checkpoint.config.get("num_experts_per_tok", 1)
+    top_k = worker.host_side.top_k
     first_long = LONG_PAIRS_PER_EXPERT * worker.weights.expert_layers[0].num_experts // top_k + 1
     sizes = [max(1, min(size, longest - num_requests)) for size in (1, 2, 3, 16, 17, 48, 80, 256, 300)]
     most_logprobs = worker.model_config.max_logprobs

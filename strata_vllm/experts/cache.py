@@ -1,17 +1,17 @@
 """The expert cache in VRAM: a pool for each size of expert, resized together."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from strata_kernels.lookup import Counter, LayerLookup, Placement, Sources
+from strata_kernels.lookup import DEAL_UNIT, Counter, History, LayerLookup, Placement, Sources
+from strata_placement.deal import Deal
 from strata_placement.ledger import share_slots
 from strata_placement.sizes import MIB
-from strata_vllm.experts.host import HostExperts
 from strata_vllm.experts.pool import SlotPool
 from strata_vllm.experts.staging import StagingLayout
+from strata_vllm.experts.store import ExpertStore
 from strata_vllm.memory.driver import Driver
 
 PAGE_BYTES = 32 * MIB  # large enough that lending a few GiB takes a few dozen driver calls
@@ -20,24 +20,24 @@ PAGE_BYTES = 32 * MIB  # large enough that lending a few GiB takes a few dozen d
 class ExpertCache:
     """Starts with no slots, and works with any number: an expert that finds none is read from RAM in place."""
 
-    def __init__(self, driver: Driver, layers: Sequence[HostExperts], limit: int | None = None) -> None:
-        self.layers = layers
-        self.staging = StagingLayout.of(layers)
-        self.counters = torch.zeros(len(Counter), dtype=torch.int64, device=driver.device)
-        expert_bytes = sum(layer.num_experts * layer.shape.num_bytes for layer in layers)
+    def __init__(self, driver: Driver, store: ExpertStore, limit: int | None = None) -> None:
+        self.store, self.layers = store, store.layers
+        self.staging = StagingLayout.of(self.layers)
+        geometry, device = (len(self.layers), store.num_experts), driver.device
+        self.counters = torch.zeros(len(Counter), dtype=torch.int64, device=device)
+        self.counters[Counter.CLOCK] = geometry[0] * geometry[1]  # what is loaded ahead of use ranks below this
+        self._first_ranks = np.broadcast_to(np.arange(store.num_experts)[::-1], geometry)
+        self._history = History(
+            *(torch.zeros(geometry, dtype=dtype, device=device) for dtype in (torch.int64, torch.float32, torch.int64))
+        )
+        expert_bytes = store.num_experts * sum(layer.shape.num_bytes for layer in self.layers)
         self._largest_share = 1.0 if limit is None else min(1.0, limit / expert_bytes)
 
         members = defaultdict(list)
-        for index, layer in enumerate(layers):
-            members[layer.shape.num_bytes, layer.num_experts].append(index)
-        self.pools = [SlotPool(driver, [layers[i] for i in indices], PAGE_BYTES) for indices in members.values()]
-        self._homes = {
-            index: (pool, position * layers[index].num_experts)
-            for pool, indices in zip(self.pools, members.values(), strict=True)
-            for position, index in enumerate(indices)
-        }
-        placements = {count: Placement.empty(count, driver.device) for _, count in members}
-        self.lookups = [self._lookup(i, placements[layer.num_experts]) for i, layer in enumerate(layers)]
+        for index, layer in enumerate(self.layers):
+            members[layer.shape.num_bytes].append(index)
+        self.pools = [SlotPool(driver, store, indices, PAGE_BYTES) for indices in members.values()]
+        self.lookups = [self._lookup(index) for index in range(len(self.layers))]
 
     @property
     def num_slots(self) -> int:
@@ -63,6 +63,7 @@ class ExpertCache:
         for pool, num_slots in zip(self.pools, self._slots_within(num_bytes), strict=True):
             if num_slots < pool.num_slots:
                 pool.shrink(num_slots)
+        self._note_size()
 
     def grow_to(self, num_bytes: int) -> None:
         """New slots stay empty for the misses to come, unless there is one for every expert."""
@@ -70,20 +71,29 @@ class ExpertCache:
             if num_slots > pool.num_slots:
                 pool.grow(num_slots)
                 if pool.is_whole:
-                    pool.fill()
+                    pool.fill(self._first_ranks)
+        self._note_size()
 
-    def fill(self) -> None:
+    def start_from(self, ranking: np.ndarray | None = None) -> None:
+        """Forget past use, and fill the empty slots from `ranking`, which lists every `layer * experts + expert`."""
+        if ranking is not None:
+            self._first_ranks = (len(ranking) - 1 - np.argsort(ranking)).reshape(self._first_ranks.shape)
+        for table in self._history:
+            table.zero_()
         for pool in self.pools:
-            pool.fill()
+            pool.fill(self._first_ranks)
 
-    def absent_experts(self) -> list[np.ndarray]:
-        """A mask for each layer. Waits for the device."""
-        slot_of = {pool: pool.tables.slot_of.cpu().numpy() for pool in self.pools}
-        homes = (self._homes[index] for index in range(len(self.layers)))
-        return [
-            slot_of[pool][first_key : first_key + layer.num_experts] < 0
-            for layer, (pool, first_key) in zip(self.layers, homes, strict=True)
-        ]
+    def set_deal(self, layer: int, deal: Deal) -> None:
+        units = np.round(np.append(deal.on_cpu, deal.late_fetches) * DEAL_UNIT.value)
+        self.lookups[layer].sources.deal.copy_(torch.from_numpy(np.append(units, deal.most_pairs)))
+
+    def count_uses(self) -> np.ndarray:
+        """[layers, experts]. Waits for the device."""
+        return self._history.uses.cpu().numpy()
+
+    def absent_experts(self) -> np.ndarray:
+        """A mask, [layers, experts]. Waits for the device."""
+        return torch.stack([lookup.slots for lookup in self.lookups]).cpu().numpy() < 0
 
     def check_integrity(self) -> None:
         for pool in self.pools:
@@ -96,8 +106,20 @@ class ExpertCache:
         shares = share_slots([pool.demand for pool in self.pools], num_bytes, PAGE_BYTES)
         return [min(share, self._most_slots(pool)) for pool, share in zip(self.pools, shares, strict=True)]
 
-    def _lookup(self, index: int, placement: Placement) -> LayerLookup:
-        layer, (pool, first_key) = self.layers[index], self._homes[index]
-        host = np.stack([matrices.device_addresses(layer.num_experts) for matrices in layer.matrices])
-        sources = Sources(*(torch.from_numpy(a).to(self.counters.device) for a in (host, self.staging.offsets(layer))))
-        return LayerLookup(pool.tables, first_key, sources, layer.shape.matrix_bytes, placement, self.counters)
+    def _note_size(self) -> None:
+        for pool in self.pools:
+            pool.tables.header[3] = self.num_slots
+
+    def _lookup(self, index: int) -> LayerLookup:
+        layer, device = self.layers[index], self.counters.device
+        pool = next(pool for pool in self.pools if index in pool.layers)
+        sources = Sources(
+            host=self.store.table[index, 1].to(device, copy=True),
+            staged=torch.from_numpy(self.staging.offsets(layer)).to(device),
+            deal=torch.zeros(layer.num_experts + 3, dtype=torch.int32, device=device),
+        )
+        # A late fetch reads its layer's placement while the next layer is looked up, so each has its own.
+        return LayerLookup(
+            pool.tables, pool.layers.index(index) * layer.num_experts, History(*(t[index] for t in self._history)),
+            sources, Placement.empty(layer.num_experts, device), self.counters, layer.shape.matrix_bytes, len(self.layers),
+        )  # fmt: skip

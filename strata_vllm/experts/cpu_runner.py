@@ -2,17 +2,29 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from strata_kernels import reference
-from strata_vllm.experts.host import HostExperts
+from strata_kernels.cpu_team import CpuTeam
+from strata_vllm.experts.look_ahead import guess_experts
+from strata_vllm.experts.store import ExpertStore, read_error
 
 
 class CpuExperts:
-    def __init__(self, layers: Sequence[HostExperts]) -> None:
-        self._layers = layers
+    def __init__(self, store: ExpertStore, team: CpuTeam, routers: Sequence[torch.Tensor | None]) -> None:
+        self._store, self._team, self._routers = store, team, routers
+        self.uses = np.zeros((len(store.layers), store.num_experts), dtype=np.int64)
         self.num_pairs = 0
 
     def __call__(self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        self.num_pairs += int((ids >= 0).sum())
-        return reference.experts(self._layers[layer].blocks, x, ids, weights)
+        routed = ids[ids >= 0].numpy()
+        used = np.unique(routed)
+        self.num_pairs += len(routed)
+        self.uses[layer, used] += 1
+        addresses = self._store.locate(layer, used)
+        if self._store.handle and (guesses := guess_experts(self._routers, layer + 1, x, ids.shape[1])) is not None:
+            self._store.expect(layer + 1, guesses.numpy())
+        try:
+            return self._team.run(layer, addresses, x, ids, weights).to(x.dtype)
+        except OSError as error:
+            raise read_error(error.errno or 0, self._store.layers[layer].files) from error

@@ -1,49 +1,65 @@
 """A layer of routed experts on the GPU, in the way that suits the size of the step."""
 
+import time
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
-from strata_kernels import stopwatch
+from strata_kernels import mailbox, stopwatch
 from strata_kernels.experts import ExpertPass
+from strata_kernels.fetch import fetch
 from strata_kernels.formats import grid_of
-from strata_kernels.grouping import combine, group_pairs
-from strata_kernels.lookup import HIT_LANE, MISS_LANE, Mode
+from strata_kernels.grouping import CPU_LANE, HIT_LANE, MISS_LANE, CpuShare, combine, group_pairs
+from strata_kernels.lookup import Mode
 from strata_vllm.experts.cache import ExpertCache
+from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.look_ahead import guess_experts
 from strata_vllm.experts.staging import NUM_PARTS
 from strata_vllm.memory.driver import Driver
 
 # From this many pairs per expert, a chunk routes to nearly all of them, and there is no point in waiting to see which.
 LONG_PAIRS_PER_EXPERT = 16
+LANES = ("link", "cpu", "disk")
+
+Step = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # activations, expert ids, routing weights
 
 
 class GpuExperts:
-    """Layers run in order, on one stream."""
+    """Layers run in order, on one stream. The lane is needed if the CPU takes a share, or RAM lacks some experts."""
 
-    def __init__(self, driver: Driver, cache: ExpertCache, max_decode_tokens: int) -> None:
-        self.cache = cache
-        self.max_decode_tokens = max_decode_tokens
-        self.link_wait = torch.zeros(2, dtype=torch.int64, device=driver.device)  # a stopwatch
-        self.streamed_bytes = 0
-        self._driver = driver
+    def __init__(
+        self,
+        driver: Driver,
+        cache: ExpertCache,
+        max_decode_tokens: int,
+        lane: HostLane | None = None,
+        routers: Sequence[torch.Tensor | None] = (),
+    ) -> None:
+        self.cache, self.max_decode_tokens, self.lane = cache, max_decode_tokens, lane
+        self.stopwatches = torch.zeros(len(LANES), 2, dtype=torch.int64, device=driver.device)
+        self.streamed_bytes, self.streamed_disk_seconds = 0, 0.0
+        self._link_wait, self._cpu_wait, self._disk_wait = self.stopwatches
+        self._driver, self._routers = driver, routers
+        self._from_disk = cache.store.handle is not None
+        self._cpu = lane if lane and lane.team else None
         self._streams = torch.get_device_module(driver.device)
         self._link = self._streams.Stream(priority=-1)
         self._staging: torch.Tensor | None = None
-        self._absent: list[np.ndarray] = []
+        self._absent = np.empty(0)
         self._arrived = [self._streams.Event() for _ in range(NUM_PARTS)]
         for layer in cache.layers:
-            for matrices in layer.matrices:
-                grid_of(matrices.qtype, driver.device)
+            for qtype in (layer.shape.gate, layer.shape.up, layer.shape.down):
+                grid_of(qtype, driver.device)
 
     def __call__(self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         host, lookup = self.cache.layers[layer], self.cache.lookups[layer]
         work = ExpertPass(host.shape, x, ids, lookup.placement.addresses)
         if len(x) <= self.max_decode_tokens:
-            self._decode(layer, work)
-            return combine(work.outputs, ids, weights, self.link_wait)
+            return self._decode(layer, work, (x, ids, weights))
         if ids.numel() < LONG_PAIRS_PER_EXPERT * host.num_experts:
-            self._short_prompt(layer, work)
-        else:
-            self._long_prompt(layer, work)
+            return self._short_prompt(layer, work, (x, ids, weights))
+        self._long_prompt(layer, work)
         return combine(work.outputs, ids, weights)
 
     def hold_staging(self) -> int:
@@ -56,28 +72,64 @@ class GpuExperts:
         """Needs an idle device."""
         self._staging = None
 
-    def _decode(self, layer: int, work: ExpertPass) -> None:
-        """Capturable: misses are fetched and computed on a second stream, beside the hits."""
+    def _decode(self, layer: int, work: ExpertPass, step: Step) -> torch.Tensor:
+        """Capturable: misses are fetched and computed on a second stream, beside the hits and the CPU's share."""
         lookup, main = self.cache.lookups[layer], self._streams.current_stream()
         lookup.place(work.ids, Mode.DECODE)
         self._link.wait_stream(main)
         with self._streams.stream(self._link):
-            lookup.fetch()
-            work.run_lane(lookup.placement.lanes, MISS_LANE)
-        work.run_lane(lookup.placement.lanes, HIT_LANE)
-        stopwatch.start(self.link_wait)
+            self._ask_host(layer, step, is_decode=True)
+            fetch(lookup, lookup.placement.fetches)
+            work.run_lane(lookup.placement.lanes, MISS_LANE.value)
+        work.run_lane(lookup.placement.lanes, HIT_LANE.value)
+        stopwatch.start(self._link_wait)
         main.wait_stream(self._link)
+        if not self._cpu:
+            return combine(work.outputs, *step[1:], stopwatch=self._link_wait)
 
-    def _short_prompt(self, layer: int, work: ExpertPass) -> None:
+        with self._streams.stream(self._link):  # crosses the link during the next layer's dense work
+            fetch(lookup, lookup.placement.late_fetches)
+        out = self._combine_with_cpu(layer, work, step, running=self._link_wait)
+        if self._from_disk or layer + 1 == len(self.cache.layers):  # the next layer may reuse the RAM that it reads
+            main.wait_stream(self._link)
+        return out
+
+    def _short_prompt(self, layer: int, work: ExpertPass, step: Step) -> torch.Tensor:
         """Only routed experts move. Those of the last tokens stay, since the reply will want them."""
-        lookup, num_experts = self.cache.lookups[layer], self.cache.layers[layer].num_experts
-        num_admitted_tokens = self.cache.num_slots // len(self.cache.layers) // work.ids.shape[1]
-        lookup.place(work.ids, Mode.SHORT_PROMPT, self.hold_staging(), num_admitted_tokens)
-        groups = group_pairs(work.ids, num_experts, pairs_per_tile=32)
-        stopwatch.start(self.link_wait)
-        lookup.fetch()
-        stopwatch.stop(self.link_wait)
-        work.run_range(groups, range(num_experts))
+        lookup, ids, num_experts = self.cache.lookups[layer], work.ids, self.cache.store.num_experts
+        num_admitted_tokens = self.cache.num_slots // len(self.cache.layers) // ids.shape[1]
+        lookup.place(ids, Mode.SHORT_PROMPT, self.hold_staging(), num_admitted_tokens)
+        self._ask_host(layer, step, is_decode=False)
+        stopwatch.start(self._link_wait)
+        fetch(lookup, lookup.placement.fetches)
+        if self._cpu:
+            fetch(lookup, lookup.placement.late_fetches)
+            ids = torch.where(lookup.placement.lanes[ids] == CPU_LANE.value, -1, ids)
+        stopwatch.stop(self._link_wait)
+        work.run_range(group_pairs(ids, num_experts, pairs_per_tile=32), range(num_experts))
+        return self._combine_with_cpu(layer, work, step) if self._cpu else combine(work.outputs, *step[1:])
+
+    def _ask_host(self, layer: int, step: Step, is_decode: bool) -> None:
+        if not self.lane:
+            return
+        (x, ids, _), box, lookups, guesses = step, self.lane.box, self.cache.lookups, None
+        if self._cpu and not is_decode:  # too much for the one program that posts
+            box.x[: x.numel()].copy_(x.flatten(), non_blocking=True)
+        if self._from_disk and is_decode:
+            likely = guess_experts(self._routers, layer + 1, x, ids.shape[1])
+            guesses = None if likely is None else (likely, lookups[layer + 1])
+        mailbox.post(box, layer, lookups[layer], step, self._from_disk, guesses, has_x=not is_decode)
+        if self._from_disk:
+            mailbox.await_ram(box, lookups[layer], self.cache.store.table[layer, 1], self._disk_wait, is_decode)
+
+    def _combine_with_cpu(
+        self, layer: int, work: ExpertPass, step: Step, running: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        assert self._cpu is not None
+        lookup = self.cache.lookups[layer]
+        mailbox.await_cpu(self._cpu.box, lookup, self._cpu_wait, running)
+        share = CpuShare(lookup.placement.lanes, lookup.placement.num_on_cpu, self._cpu.box.out)
+        return combine(work.outputs, *step[1:], share)
 
     def _long_prompt(self, layer: int, work: ExpertPass) -> None:
         """As soon as a part of this layer is computed, the same part of the next starts across the link."""
@@ -89,18 +141,25 @@ class GpuExperts:
         self.cache.lookups[layer].place(work.ids, Mode.LONG_PROMPT, self.hold_staging())
         groups = group_pairs(work.ids, host.num_experts, pairs_per_tile=128)
         for part in range(NUM_PARTS):
-            stopwatch.start(self.link_wait)
+            stopwatch.start(self._link_wait)
             self._arrived[part].wait()
-            stopwatch.stop(self.link_wait)
+            stopwatch.stop(self._link_wait)
             if experts := self.cache.staging.experts_in(part, host):
                 work.run_range(groups, experts)
             if layer + 1 < len(self.cache.layers):
                 self._stream(layer + 1, part)
 
     def _stream(self, layer: int, part: int) -> None:
-        copies = self.cache.staging.copies(part, self.cache.layers[layer], self._absent[layer], self.hold_staging())
-        self.streamed_bytes += sum(num_bytes for _, _, num_bytes in copies)
+        host, staging = self.cache.layers[layer], self.cache.staging
+        experts = np.array(staging.experts_in(part, host), dtype=np.int64)
+        experts = experts[self._absent[layer, experts]]
+        if self._from_disk:  # the same part of the last layer passed through the same RAM
+            self._arrived[part].synchronize()
+        start = time.monotonic()
+        addresses = self.cache.store.locate(layer, experts, keep=False)
+        self.streamed_disk_seconds += (time.monotonic() - start) * self._from_disk
+        self.streamed_bytes += len(experts) * host.shape.num_bytes
         self._link.wait_stream(self._streams.current_stream())
         with self._streams.stream(self._link):
-            self._driver.upload(copies)
+            self._driver.upload(staging.copies(host, experts, addresses, self.hold_staging()))
             self._arrived[part].record()

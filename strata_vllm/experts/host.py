@@ -1,6 +1,7 @@
-"""One layer's routed experts in RAM. VRAM only ever holds copies, so eviction writes nothing back."""
+"""One layer's routed experts on the host: where they lie in the model's files, and their copy in RAM if it is whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,47 +26,57 @@ class HostMatrices:
     def blocks(self, expert: int) -> torch.Tensor:
         return self.memory.data[self.offset + expert * self.stride :][: self.num_bytes].view(self.num_rows, -1)
 
-    def host_address(self, expert: int) -> int:
-        return self.memory.data.data_ptr() + self.offset + expert * self.stride
+    def addresses(self, num_experts: int) -> np.ndarray:
+        """[2, experts]: for the host, and for the device."""
+        starts = np.array([self.memory.data.data_ptr(), self.memory.device_address])
+        return starts[:, None] + self.offset + np.arange(num_experts) * self.stride
 
-    def device_addresses(self, num_experts: int) -> np.ndarray:
-        return self.memory.device_address + self.offset + np.arange(num_experts) * self.stride
 
-
-@dataclass(frozen=True)
+@dataclass
 class HostExperts:
     shape: ExpertShape
     num_experts: int
-    matrices: tuple[HostMatrices, ...]  # gate, up, down
+    matrices: tuple[HostMatrices, ...] = ()  # gate, up, down; none if RAM holds only some experts
+    paths: np.ndarray = field(init=False)  # [3, experts]; None for a matrix that is not in a file as it is used
+    offsets: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.paths = np.full((3, self.num_experts), None, dtype=object)
+        self.offsets = np.zeros((3, self.num_experts), dtype=np.int64)
 
     @classmethod
-    def from_gguf(cls, source: LayerExperts, host: HostMemory) -> "HostExperts":
+    def in_gguf(cls, source: LayerExperts) -> "HostExperts":
         gate, up, down = source.gate, source.up, source.down
+        layer = cls(ExpertShape(gate.columns, gate.rows, gate.qtype, up.qtype, down.qtype), gate.num_experts)
+        for index, matrices in enumerate((gate, up, down)):
+            layer.paths[index] = matrices.path
+            layer.offsets[index] = matrices.offset + np.arange(layer.num_experts) * matrices.stride
+        return layer
 
+    @property
+    def files(self) -> set[Path]:
+        return set(self.paths.flat) - {None}
+
+    def hold_gguf(self, source: LayerExperts, host: HostMemory) -> None:
         def hold(first: ExpertMatrices) -> HostBytes:
             return host.map_file(first.path, first.offset, first.num_experts * first.stride)
 
         def describe(matrices: ExpertMatrices, memory: HostBytes, offset: int = 0) -> HostMatrices:
             return HostMatrices(memory, offset, matrices.stride, matrices.rows, matrices.matrix_bytes, matrices.qtype)
 
-        gates = hold(gate)
+        gate, up, gates = source.gate, source.up, hold(source.gate)
         is_fused = gate.stride > gate.matrix_bytes
         ups = describe(up, gates, gate.matrix_bytes) if is_fused else describe(up, hold(up))
-        shape = ExpertShape(gate.columns, gate.rows, gate.qtype, up.qtype, down.qtype)
-        return cls(shape, gate.num_experts, (describe(gate, gates), ups, describe(down, hold(down))))
+        self.matrices = describe(gate, gates), ups, describe(source.down, hold(source.down))
 
-    @classmethod
-    def empty(cls, shape: ExpertShape, num_experts: int, host: HostMemory) -> "HostExperts":
-        layouts = zip(
-            (shape.width, shape.width, shape.hidden),
-            shape.matrix_bytes,
-            (shape.gate, shape.up, shape.down),
-            strict=True,
+    def allocate(self, host: HostMemory) -> "HostExperts":
+        shape = self.shape
+        rows, qtypes = (shape.width, shape.width, shape.hidden), (shape.gate, shape.up, shape.down)
+        self.matrices = tuple(
+            HostMatrices(host.allocate(self.num_experts * size), 0, size, num_rows, size, qtype)
+            for num_rows, size, qtype in zip(rows, shape.matrix_bytes, qtypes, strict=True)
         )
-        matrices = (
-            HostMatrices(host.allocate(num_experts * size), 0, size, rows, size, qtype) for rows, size, qtype in layouts
-        )
-        return cls(shape, num_experts, tuple(matrices))
+        return self
 
     def blocks(self, expert: int) -> list[tuple[torch.Tensor, QuantType]]:
         return [(matrices.blocks(expert), matrices.qtype) for matrices in self.matrices]

@@ -8,6 +8,7 @@ import numpy as np
 from strata_vllm.experts.host import HostExperts
 
 NUM_PARTS = 4
+Copy = tuple[int, int, int]  # device address, host address, bytes
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,13 @@ class StagingLayout:
         sizes = np.array(layer.shape.matrix_bytes)[:, None]
         return part * self.part_bytes + (sizes.cumsum(0) - sizes) * self.experts_per_part + position * sizes
 
-    def copies(self, part: int, layer: HostExperts, absent: np.ndarray, staging: int) -> list[tuple[int, int, int]]:
-        """(device address, host address, bytes) for a part's experts that the mask `absent` marks."""
-        experts = self.experts_in(part, layer)
-        edges = np.flatnonzero(np.diff(absent[experts.start : experts.stop], prepend=False, append=False))
-        runs = (edges + experts.start).reshape(-1, 2).tolist()
-        copies = []
-        for matrices, offsets in zip(layer.matrices, self.offsets(layer).tolist(), strict=True):
-            is_contiguous = matrices.stride == matrices.num_bytes
-            for first, end in runs if is_contiguous else [(e, e + 1) for run in runs for e in range(*run)]:
-                copies.append(
-                    (staging + offsets[first], matrices.host_address(first), (end - first) * matrices.num_bytes)
-                )
+    def copies(self, layer: HostExperts, experts: np.ndarray, addresses: np.ndarray, staging: int) -> list[Copy]:
+        """What brings these experts of one part, in ascending order, from their host `addresses`, [3, experts]."""
+        copies: list[Copy] = []
+        for sources, offsets, size in zip(addresses, self.offsets(layer), layer.shape.matrix_bytes, strict=True):
+            sources, offsets = sources[experts], offsets[experts]
+            follows = (np.diff(sources, prepend=0) == size) & (np.diff(offsets, prepend=0) == size)
+            starts = np.flatnonzero(~follows)
+            sizes = np.diff(starts, append=len(experts)) * size
+            copies += zip((staging + offsets[starts]).tolist(), sources[starts].tolist(), sizes.tolist(), strict=True)
         return copies

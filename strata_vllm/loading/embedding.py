@@ -57,7 +57,10 @@ class GgufEmbeddingMethod(_HostEmbeddingMethod):
         gguf = self._weights.checkpoint.gguf
         assert gguf is not None
         (source,) = gguf.dense[EMBEDDING].parts
-        self.table, self.qtype = self._weights.host.map_file(source.path, source.offset, source.num_bytes), source.qtype
+        # With no GPU, torch reads the rows, and a mapped file that was cut short would end it with a bus error.
+        host = self._weights.host
+        hold = host.map_file if self._weights.device.type == "cuda" else host.read_file
+        self.table, self.qtype = hold(source.path, source.offset, source.num_bytes), source.qtype
         self.head = PackedLinearMethod(head_sources(gguf), self._weights.device)  # loaded if the layer is the head too
         self.head.create_weights(layer)
 

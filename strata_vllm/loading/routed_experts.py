@@ -47,7 +47,8 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         if self._weights.checkpoint.gguf:
             return  # the loader calls `load`
         shape = ExpertShape(hidden_size, intermediate_size_per_partition, *[FLOAT_TYPES[params_dtype]] * 3)
-        self._adopt(HostExperts.empty(shape, num_experts, self._weights.host))
+        experts = self._adopt(HostExperts(shape, num_experts))
+        self._weights.hold(lambda: experts.allocate(self._weights.host))
         self._missing = {(expert, shard) for expert in range(num_experts) for shard in _SHARDS}
         for name in ("w13_weight", "w2_weight"):  # vLLM's loaders find their way to each expert through these
             stub = torch.nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
@@ -55,7 +56,8 @@ class TieredExpertsMethod(FusedMoEMethodBase):
             layer.register_parameter(name, stub)
 
     def load(self, source: LayerExperts) -> None:
-        self._adopt(HostExperts.from_gguf(source, self._weights.host))
+        experts = self._adopt(HostExperts.in_gguf(source))
+        self._weights.hold(lambda: experts.hold_gguf(source, self._weights.host))
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if self._missing:
@@ -70,9 +72,10 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         assert self._weights.run_experts is not None
         return self._weights.run_experts(self._index, x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous())
 
-    def _adopt(self, experts: HostExperts) -> None:
+    def _adopt(self, experts: HostExperts) -> HostExperts:
         self._index = len(self._weights.expert_layers)
         self._weights.expert_layers.append(experts)
+        return experts
 
     def _load_matrix(
         self,
@@ -83,7 +86,10 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        matrices = self._weights.expert_layers[self._index].matrices[_SHARDS.index(shard_id)]
-        matrices.blocks(expert_id).view(param.dtype).copy_(loaded_weight)
+        experts, place = self._weights.expert_layers[self._index], (_SHARDS.index(shard_id), expert_id)
+        if experts.matrices:
+            experts.matrices[place[0]].blocks(expert_id).view(param.dtype).copy_(loaded_weight)
+        elif loaded_weight.dtype == param.dtype:
+            experts.paths[place], experts.offsets[place] = self._weights.file_views.locate(loaded_weight)
         self._missing.discard((expert_id, shard_id))
         return True

@@ -7,7 +7,8 @@ import torch
 
 from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.experts.host import HostExperts
-from strata_vllm.memory.host import HostMemory
+from strata_vllm.loading.file_views import FileViews
+from strata_vllm.memory.host import HostMemory, RamRefused
 
 # (layer, activations, expert ids, routing weights) to the routed experts' sum
 RunExperts = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -18,5 +19,20 @@ class ModelWeights:
     checkpoint: Checkpoint
     host: HostMemory
     device: torch.device
+    ram_budget: int | None  # None while every expert can be held
     expert_layers: list[HostExperts] = field(default_factory=list)  # in the order that they run
+    file_views: FileViews = field(default_factory=FileViews)
+    is_pinning_limited: bool = False
     run_experts: RunExperts | None = None  # set by the worker, once every layer is known
+
+    def hold(self, action: Callable[[], object]) -> None:
+        """Put a whole layer of experts in RAM, unless there is a budget. If the driver refuses, there is one now."""
+        if self.ram_budget is not None:
+            return
+        try:
+            action()
+        except RamRefused:
+            self.is_pinning_limited = True
+            self.ram_budget = self.host.num_bytes * 7 // 8  # vLLM has buffers of its own to pin
+            for layer in self.expert_layers:
+                layer.matrices = ()

@@ -17,6 +17,10 @@ from strata_vllm.memory.driver import Driver, PinningRefused
 logger = init_logger(f"vllm.{__name__}")
 
 
+class RamRefused(StrataError):
+    """The driver will pin no more."""
+
+
 @dataclass(frozen=True)
 class HostBytes:
     data: torch.Tensor  # uint8
@@ -30,6 +34,7 @@ class HostMemory:
         self._driver = driver
         self._pins_files = True
         self.num_bytes = 0
+        self.was_refused = False
 
     def allocate(self, num_bytes: int) -> HostBytes:
         memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
@@ -38,38 +43,47 @@ class HostMemory:
         try:
             return self._hold(memory, 0, read_only=False)
         except PinningRefused as error:
-            raise StrataError(
+            self.was_refused = True
+            raise RamRefused(
                 f"The driver refused to pin more than {format_size(self.num_bytes)} of RAM ({error}). "
                 "Free some RAM, or choose a smaller quant."
             ) from error
 
     def map_file(self, path: Path, offset: int, num_bytes: int) -> HostBytes:
-        """Pin the page cache's own copy, or else read a private one and drop the page cache's."""
-        with path.open("rb") as file:
-            if self._pins_files and offset % 16 == 0:  # kernels load 16 bytes at a time
-                skip = offset % mmap.ALLOCATIONGRANULARITY
-                flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if self._driver else 0)
+        """Pin the page cache's own copy, or else read a private one."""
+        if self._pins_files and offset % 16 == 0:  # kernels load 16 bytes at a time
+            skip = offset % mmap.ALLOCATIONGRANULARITY
+            flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if self._driver else 0)
+            with path.open("rb") as file:
                 memory = mmap.mmap(file.fileno(), skip + num_bytes, flags, mmap.PROT_READ, offset=offset - skip)
-                try:
-                    return self._hold(memory, skip, read_only=True)
-                except PinningRefused as error:
-                    logger.info("Copying weights to pinned RAM: the driver does not pin files in place (%s).", error)
-                    self._pins_files = False
-                del memory  # mapped pages cannot be dropped
-            copy = self.allocate(num_bytes)
+            try:
+                return self._hold(memory, skip, read_only=True)
+            except PinningRefused as error:
+                logger.info("Copying weights to pinned RAM: the driver does not pin files in place (%s).", str(error))
+                self._pins_files = False
+            del memory  # mapped pages cannot be dropped
+        return self.read_file(path, offset, num_bytes)
+
+    def read_file(self, path: Path, offset: int, num_bytes: int) -> HostBytes:
+        """A private copy. The page cache's is dropped."""
+        copy = self.allocate(num_bytes)
+        with path.open("rb") as file:
             file.seek(offset)
             if file.readinto(copy.data.numpy()) != num_bytes:
                 raise StrataError(f"{path} has shrunk since its header was read. Start again.")
             os.posix_fadvise(file.fileno(), offset, num_bytes, os.POSIX_FADV_DONTNEED)
-            return copy
+        return copy
 
     def _hold(self, memory: mmap.mmap, skip: int, read_only: bool) -> HostBytes:
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
             data = torch.frombuffer(memory, dtype=torch.uint8)
-        whole_pages = len(memory) + -len(memory) % mmap.PAGESIZE
-        address = data.data_ptr()
+        address, whole_pages = data.data_ptr(), len(memory) + -len(memory) % mmap.PAGESIZE
+        device_address = self._driver.pin(address, whole_pages, read_only) if self._driver else address
+        self.num_bytes += whole_pages
+        weakref.finalize(memory, self._release, address, whole_pages).atexit = False
+        return HostBytes(data[skip:], device_address + skip)
+
+    def _release(self, address: int, num_bytes: int) -> None:
+        self.num_bytes -= num_bytes
         if self._driver:
-            address = self._driver.pin(address, whole_pages, read_only)
-            weakref.finalize(memory, self._driver.unpin, data.data_ptr()).atexit = False
-        self.num_bytes += len(memory)
-        return HostBytes(data[skip:], address + skip)
+            self._driver.unpin(address)

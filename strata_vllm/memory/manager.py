@@ -5,6 +5,7 @@ import time
 from collections.abc import Set
 from dataclasses import replace
 
+import numpy as np
 import torch
 from vllm.logger import init_logger
 
@@ -52,13 +53,14 @@ class VramManager:
         self._cautious_until = self._quiet_until = 0.0
         gauge.own_bytes = self._own_bytes
 
-    def open(self) -> None:
+    def open(self, ranking: np.ndarray | None = None) -> None:
+        """`ranking` says which experts to start with."""
         self._driver.synchronize()
         self._empty_torch()
         self.gauge.calibrate()
         self.is_open, self.lent_tokens = True, 0
         self._rebalance()
-        self._cache.fill()
+        self._cache.start_from(ranking)
 
     def prepare(self, num_tokens: int, has_prompt: bool, logprob_bytes: int) -> None:
         """Make room for a step. Raises OutOfMemoryError, with nothing run, if only a smaller step can fit."""

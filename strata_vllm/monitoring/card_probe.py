@@ -8,14 +8,26 @@ import torch
 
 from strata_kernels.lookup import Counter
 from strata_placement.sizes import format_size
-from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.experts.gpu_runner import LANES, GpuExperts
 from strata_vllm.loading.weights import ModelWeights
 from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.manager import VramManager
 from strata_vllm.monitoring import families
 from strata_vllm.monitoring.families import Sample
 
-_SOURCES = {"vram": Counter.HITS, "fetched": Counter.FETCHED, "streamed": Counter.STREAMED, "ram": Counter.IN_PLACE}
+_SOURCES = {
+    "vram": Counter.HITS,
+    "fetched": Counter.FETCHED,
+    "streamed": Counter.STREAMED,
+    "ram": Counter.IN_PLACE,
+    "cpu": Counter.ON_CPU,
+}
+_STALLS = {
+    "disk": ("the disk", "Check the disk, and whether another program is using it, or raise --strata-ram."),
+    "cpu": ("the CPU lane", "Check whether other programs have the cores, or set --strata-cpu-share 0."),
+    "link": ("experts to cross the link", "Check the card's slot and riser, and dmesg for Xid errors."),
+    None: ("the dense layers", "Check whether another program is using the card or the disk."),
+}
 
 
 class CardProbe:
@@ -28,13 +40,11 @@ class CardProbe:
         self._driver, self._experts, self._memory, self._weights, self._plan = driver, experts, memory, weights, plan
         self._streams = torch.get_device_module(driver.device)
         self._stream, self._copied = self._streams.Stream(), self._streams.Event()
-        self._counters, self._link_wait = (
-            weights.host.allocate(tensor.nbytes).data.view(torch.int64)
-            for tensor in (experts.cache.counters, experts.link_wait)
+        self._counters, self._stopwatches = (
+            weights.host.allocate(tensor.nbytes).data.view(torch.int64).view(tensor.shape).copy_(tensor)
+            for tensor in (experts.cache.counters, experts.stopwatches)
         )
-        self._at_start = experts.cache.counters.tolist(), experts.link_wait.tolist()[1], experts.streamed_bytes
-        self._counters.copy_(experts.cache.counters)
-        self._link_wait.copy_(experts.link_wait)
+        self._at_start = self._counters.tolist(), self._waits(), experts.streamed_bytes
         self._free_at_request = memory.gauge.free_bytes()
 
     def request_began(self) -> None:
@@ -53,7 +63,8 @@ class CardProbe:
         yield families.MOVED.sample(counts[Counter.FETCHED_BYTES], gpu=gpu, way="fetched")
         yield families.MOVED.sample(self._experts.streamed_bytes - streamed, gpu=gpu, way="streamed")
         yield families.MOVED.sample(counts[Counter.IN_PLACE_BYTES], gpu=gpu, way="in_place")
-        yield families.WAITED.sample((int(self._link_wait[1]) - waited) / 1e9, gpu=gpu, lane="link")
+        for lane, seconds in self._waits().items():
+            yield families.WAITED.sample(seconds - waited[lane], gpu=gpu, lane=lane)
         yield families.EVICTIONS.sample(counts[Counter.EVICTIONS], gpu=gpu)
         yield families.SLOTS.sample(cache.num_slots, gpu=gpu)
         yield families.LENT.sample(memory.pages_lent, gpu=gpu)
@@ -64,8 +75,7 @@ class CardProbe:
             yield families.LEDGER.sample(num_bytes, gpu=gpu, item=item)
         yield families.CHUNK.sample(memory.chunk, gpu=gpu)
         yield families.OUT_OF_MEMORY.sample(self.num_out_of_memory, gpu=gpu)
-        yield families.EXPERTS.sample(sum(layer.num_experts for layer in cache.layers))
-        yield families.RAM.sample(self._weights.host.num_bytes)
+        yield from families.host_samples(cache.store, self._weights.host)
         yield families.PLAN.sample(1, **self._plan)
 
     def describe_stall(self) -> str:
@@ -76,10 +86,8 @@ class CardProbe:
             return (
                 f"{card} no longer answers NVML ({error}). Look for Xid errors in dmesg, and check its power and slot."
             )
-        if self._link_wait[0]:
-            waiting, advice = "experts to cross the link", "Check the card's slot and riser, and dmesg for Xid errors."
-        else:
-            waiting, advice = "the dense layers", "Check whether another program is using the card or the disk."
+        running = [lane for lane, started in zip(LANES, self._stopwatches[:, 0].tolist(), strict=True) if started]
+        waiting, advice = _STALLS[running[-1] if running else None]
         if free < self._memory.reserve:
             advice = "Close other programs on the card, or raise --strata-reserve."
         return (
@@ -87,10 +95,16 @@ class CardProbe:
             f"{format_size(self._free_at_request)} when the last request began. {advice}"
         )
 
+    def _waits(self) -> dict[str, float]:
+        waits = {
+            lane: nanoseconds / 1e9 for lane, nanoseconds in zip(LANES, self._stopwatches[:, 1].tolist(), strict=True)
+        }
+        return waits | {"disk": waits["disk"] + self._experts.streamed_disk_seconds}
+
     def _refresh(self) -> None:
         self._driver.enter_thread()
         if self._copied.query():
             with self._streams.stream(self._stream):
                 self._counters.copy_(self._experts.cache.counters, non_blocking=True)
-                self._link_wait.copy_(self._experts.link_wait, non_blocking=True)
+                self._stopwatches.copy_(self._experts.stopwatches, non_blocking=True)
                 self._copied.record()

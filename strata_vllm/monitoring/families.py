@@ -1,7 +1,11 @@
 """Every metric that Strata exports."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from strata_vllm.experts.store import ExpertStore
+    from strata_vllm.memory.host import HostMemory
 
 
 class Sample(NamedTuple):
@@ -38,5 +42,17 @@ ALL = (
     STALLS := Family("strata_stalls_total", "counter", "Steps that made no progress for a long time."),
     EXPERTS := Family("strata_model_experts", "gauge", "Routed experts in the model, over all its layers."),
     RAM := Family("strata_ram_weights_bytes", "gauge", "Weights held in RAM."),
+    RAM_SLOTS := Family("strata_ram_slots", "gauge", "Experts that RAM has room for."),
+    DISK := Family("strata_disk_read_bytes_total", "counter", "Expert bytes read from the model's files into RAM."),
     PLAN := Family("strata_plan_info", "gauge", "How the model is placed, in the labels."),
 )
+
+
+def host_samples(store: "ExpertStore", host: "HostMemory") -> list[Sample]:
+    """With a GPU or without."""
+    return [
+        EXPERTS.sample(len(store.layers) * store.num_experts),
+        RAM.sample(host.num_bytes),
+        RAM_SLOTS.sample(store.num_resident),
+        DISK.sample(store.bytes_read),
+    ]

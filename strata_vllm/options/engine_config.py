@@ -30,7 +30,7 @@ def prepare(args: Any) -> None:
     )
     if card:
         fit.check_card(card, checkpoint, settings, args)
-        fit.check_ram(checkpoint)
+    fit.check_host(checkpoint, settings, has_gpu=card is not None)
     _set_model(args, checkpoint, settings)
     if card:
         _set_gpu_defaults(args, card)

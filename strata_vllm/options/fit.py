@@ -1,21 +1,24 @@
 """Whether the model can start on this machine, judged from its headers and before CUDA starts."""
 
-from contextlib import suppress
+import os
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from strata_kernels import ggml
+from strata_kernels.quant_types import F16
 from strata_placement import estimates
 from strata_placement.ledger import RUNTIME_BYTES, SLACK_BYTES, SMALLEST_CHUNK, Ledger
 from strata_placement.sizes import GIB, MIB, format_size
 from strata_vllm.checkpoint import Checkpoint
+from strata_vllm.checkpoint.hf_config import num_experts
 from strata_vllm.errors import StrataError
+from strata_vllm.experts.profile import read_profile
+from strata_vllm.memory import machine
 from strata_vllm.memory.cards import Card, is_named, visible_cards
 from strata_vllm.options.settings import Settings
 
 SHORTEST_CONTEXT = 4096
-_PROCESSES_RAM = 4 * GIB  # vLLM's API server and engine
+_ENGINE_RAM = 3 * GIB
 
 
 def choose_card(settings: Settings) -> Card | None:
@@ -58,13 +61,46 @@ def check_card(card: Card, checkpoint: Checkpoint, settings: Settings, args: Any
         )
 
 
-def check_ram(checkpoint: Checkpoint) -> None:
-    """Pinned pages cannot be swapped or dropped, so trying would end at the OOM killer."""
-    ram = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # no cgroup, or "max"
-        ram = min(ram, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if checkpoint.expert_bytes + _PROCESSES_RAM > ram:
+def check_host(checkpoint: Checkpoint, settings: Settings, has_gpu: bool) -> None:
+    least = checkpoint.largest_layer_expert_bytes
+    if settings.ram is not None and settings.ram < least:
         raise StrataError(
-            f"The experts take {format_size(checkpoint.expert_bytes)} of pinned RAM and vLLM about "
-            f"{format_size(_PROCESSES_RAM)} more, but there is {format_size(ram)}. Choose a smaller quant."
+            f"--strata-ram is {format_size(settings.ram)}, but one layer's experts take {format_size(least)}. Raise it."
         )
+    is_free = checkpoint.gguf and machine.is_in_ram(checkpoint.gguf.paths)
+    wanted, available = min(settings.ram or least, checkpoint.expert_bytes), machine.available_ram()
+    if wanted + _ENGINE_RAM > available and not (is_free and wanted == checkpoint.expert_bytes):
+        fix = "Lower --strata-ram, or leave it out." if settings.ram else "Close other programs."
+        raise StrataError(
+            f"Experts need {format_size(wanted)} of RAM and the engine about {format_size(_ENGINE_RAM)}, "
+            f"but {format_size(available)} is available. {fix}"
+        )
+    if (settings.cpu_threads or 0) > machine.allowed_threads():
+        raise StrataError(
+            f"--strata-cpu-threads is {settings.cpu_threads}, but this process may use {machine.allowed_threads()} CPUs."
+        )
+    if settings.libggml:
+        _check_libggml(settings.libggml)
+    elif not ggml.has_avx2() and (settings.cpu_share or not has_gpu):
+        raise StrataError("This CPU lacks AVX2, which the packaged libggml needs. Name your own with --strata-libggml.")
+    if settings.profile:
+        read_profile(settings.profile, (_num_expert_layers(checkpoint), num_experts(checkpoint.config)))
+    if settings.trace and (os.path.lexists(settings.trace) or not os.access(settings.trace.parent, os.W_OK)):
+        raise StrataError(f"--strata-trace: {settings.trace} must be a new file, in a folder that can be written to.")
+
+
+def _check_libggml(path: Path) -> None:
+    ggml.use_build(path)
+    try:
+        ggml.dot_product(F16, 1)
+    except (OSError, AttributeError) as error:
+        raise StrataError(
+            f"--strata-libggml: {error}. Name a libggml-cpu.so with its libggml-base.so beside it."
+        ) from error
+
+
+def _num_expert_layers(checkpoint: Checkpoint) -> int:
+    config = checkpoint.config
+    return (
+        config["num_hidden_layers"] - config.get("first_k_dense_replace", 0) - len(config.get("mlp_only_layers") or ())
+    )

@@ -29,6 +29,31 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="Where Strata keeps files between starts. Without this, $XDG_STATE_HOME/strata or ~/.local/state/strata.",
     )
+    group.add_argument(
+        "--strata-ram",
+        metavar="auto|SIZE",
+        help="The most RAM for weights. Experts beyond it are read from the model's files. Without this, auto: what is "
+        "available, less a margin.",
+    )
+    group.add_argument(
+        "--strata-cpu-share",
+        metavar="auto|F",
+        help="The share of missed experts that the CPU computes, from 0 to 1. Without this, auto: from measured speeds.",
+    )
+    group.add_argument(
+        "--strata-cpu-threads",
+        metavar="auto|N",
+        help="Threads that compute experts. Without this, auto: the CPUs that may be used, less two beside a GPU.",
+    )
+    group.add_argument(
+        "--strata-libggml", metavar="FILE", help="Your own libggml-cpu.so, with its libggml-base.so beside it."
+    )
+    group.add_argument(
+        "--strata-profile",
+        metavar="FILE",
+        help="An expert-profile.bin to warm the caches from. Without this, the profile that the last run saved.",
+    )
+    group.add_argument("--strata-trace", metavar="FILE", help="Record routing in this new file. Slows each step.")
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Strata's settings, from flags or from `additional_config={"strata": {...}}`."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,12 @@ class Settings:
     cache: int | None  # None takes what is left
     reserve: int
     state_dir: Path
+    ram: int | None  # None takes what is available
+    cpu_share: float | None  # None follows measured speeds
+    cpu_threads: int | None
+    libggml: Path | None
+    profile: Path | None
+    trace: Path | None
 
     @classmethod
     def parse(cls, given: Any) -> "Settings":
@@ -43,17 +50,40 @@ class Settings:
 
         settings = cls(
             gpu=take("gpus", _parse_gpus, None),
-            cache=take("cache", lambda text: None if text.strip().lower() == "auto" else parse_size(text), None),
+            cache=take("cache", _or_auto(parse_size), None),
             reserve=take("reserve", _parse_reserve, DEFAULT_RESERVE),
-            state_dir=take("state_dir", _parse_folder, None) or _default_state_dir(),
+            state_dir=take("state_dir", _parse_path, None) or _default_state_dir(),
+            ram=take("ram", _or_auto(parse_size), None),
+            cpu_share=take("cpu_share", _or_auto(_parse_share), None),
+            cpu_threads=take("cpu_threads", _or_auto(_parse_threads), None),
+            libggml=take("libggml", _parse_path, None),
+            profile=take("profile", _parse_path, None),
+            trace=take("trace", _parse_path, None),
         )
         if values:
-            raise StrataError(f"Strata has no setting {min(values)!r}. It has gpus, cache, reserve and state_dir.")
+            raise StrataError(f"Strata has no setting {min(values)!r}. `vllm serve --help=strata` lists them.")
         return settings
 
     @property
     def cap(self) -> int | None:
         return self.gpu.cap if self.gpu else None
+
+
+def _or_auto(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: None if text.strip().lower() == "auto" else parse(text)
+
+
+def _parse_share(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    if re.fullmatch(r"\d+\.?\d*|\.\d+", number) and (share := float(number) / (100 if "%" in text else 1)) <= 1:
+        return share
+    raise ValueError(f"{text!r} is not a share. Write auto, or a number from 0 to 1 such as 0.4.")
+
+
+def _parse_threads(text: str) -> int:
+    if text.strip().isdecimal() and int(text) > 0:
+        return int(text)
+    raise ValueError(f"{text!r} is not a number of threads. Write auto, or 1 or more.")
 
 
 def _parse_gpus(text: str) -> GpuChoice:
@@ -72,9 +102,9 @@ def _parse_reserve(text: str) -> int:
     return parse_size(text)
 
 
-def _parse_folder(text: str) -> Path:
+def _parse_path(text: str) -> Path:
     if not text:
-        raise ValueError("the folder's name is empty.")
+        raise ValueError("the path is empty.")
     return Path(os.path.expanduser(text)).absolute()
 
 

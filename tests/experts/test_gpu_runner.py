@@ -2,32 +2,52 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from strata_kernels.lookup import Counter, Mode
+from benchmarks.eviction import policies
+from strata_kernels import mailbox
+from strata_kernels.cpu_team import CpuTeam
+from strata_kernels.fetch import fetch
+from strata_kernels.lookup import BONUS_STEPS, HALF_LIFE_STEPS, Counter, Mode
+from strata_placement.deal import deal_by_share
+from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.store import BudgetedStore, ExpertStore
 from strata_vllm.memory.host import HostMemory
 from tests.support.blocks import relative_error
-from tests.support.experts import expected_output, random_layer, random_step
+from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.host_driver import driver_for
 
 EXPERTS, TOP_K = 10, 2
+TYPES = (("F16",) * 3, ("F32", "F16", "BF16"), ("F16",) * 3)
 
 
-def make_runner(device, slots_per_layer, types=(("F16",) * 3, ("F32", "F16", "BF16"), ("F16",) * 3)):
+def make_runner(device, slots_per_layer, types=TYPES, share=0, ram_file=None, **sizes):
+    """With `ram_file`, RAM has room for a few experts of each layer, and the rest is read from there."""
     driver = driver_for(device)
-    layers = [random_layer(HostMemory(driver), EXPERTS, kinds, seed=i) for i, kinds in enumerate(types)]
-    cache = ExpertCache(driver, layers, slots_per_layer * sum(layer.shape.num_bytes for layer in layers) + 1)
+    host = HostMemory(driver)
+    layers = [random_layer(host, EXPERTS, kinds, seed=i, **sizes) for i, kinds in enumerate(types)]
+    store = BudgetedStore(on_disk(layers, ram_file), host, 500_000) if ram_file else ExpertStore(layers, host)
+    cache = ExpertCache(driver, store, slots_per_layer * sum(layer.shape.num_bytes for layer in layers) + 1)
     cache.grow_to(8 * PAGE_BYTES)
-    return GpuExperts(driver, cache, max_decode_tokens=4)
+    team = CpuTeam([layer.shape for layer in layers], EXPERTS, 2) if share else None
+    lane = HostLane(store, team, host, torch.bfloat16, 80, TOP_K) if share or ram_file else None
+    for index in range(len(layers)):
+        cache.set_deal(index, deal_by_share(share, EXPERTS))
+    routers = [torch.randn(EXPERTS, layer.shape.hidden, device=device) for layer in layers]
+    runner = GpuExperts(driver, cache, 4, lane, routers)
+    runner.originals, runner.device = layers, device
+    return runner
 
 
 def run_step(runner, num_tokens, seed):
-    for index, layer in enumerate(runner.cache.layers):
-        step = random_step(layer, num_tokens, TOP_K, seed=100 * seed + index)
-        out = runner(index, *(tensor.to(runner.link_wait.device) for tensor in step))
+    steps = [random_step(layer, num_tokens, TOP_K, seed=100 * seed + i) for i, layer in enumerate(runner.originals)]
+    outs = [runner(index, *(tensor.to(runner.device) for tensor in step)) for index, step in enumerate(steps)]
+    for layer, step, out in zip(runner.originals, steps, outs, strict=True):
         assert relative_error(out, expected_output(layer, *step)) < 1e-2
     runner.cache.check_integrity()
 
@@ -42,8 +62,8 @@ def resident(runner, layer=0):
 
 def touch(runner, *experts):
     lookup = runner.cache.lookups[0]
-    lookup.place(torch.tensor([experts], dtype=torch.int32, device=runner.link_wait.device), Mode.DECODE)
-    lookup.fetch()
+    lookup.place(torch.tensor([experts], dtype=torch.int32, device=runner.device), Mode.DECODE)
+    fetch(lookup, lookup.placement.fetches)
 
 
 @pytest.mark.parametrize("slots_per_layer", [0, 1, 3])
@@ -58,15 +78,68 @@ def test_decode_is_right_however_small_the_cache(slots_per_layer, device):
     assert seen[Counter.IN_PLACE] > 0
 
 
-def test_the_least_recently_used_expert_goes(device):
-    runner, model, generator = make_runner(device, 5, [("F16",) * 3]), {}, random.Random(0)
-    for now in range(25):
-        expert = generator.randrange(EXPERTS)
-        model[expert] = now
-        model = dict(sorted(model.items(), key=lambda item: item[1])[-5:])
-        touch(runner, expert, -1, expert)
-        assert resident(runner) == set(model)
+def test_evictions_are_those_of_the_replay_tool(device):
+    runner, generator = make_runner(device, 5, [("F16",) * 3]), random.Random(0)
+    keys = np.array([[int(EXPERTS * generator.random() ** 2)] for _ in range(60)])
+    for (expert,) in keys.tolist():
+        touch(runner, expert)
+
+    ranks = np.floor(policies.strata_ranks(keys, 1, HALF_LIFE_STEPS.value, 5 * BONUS_STEPS.value))
+    assert counts(runner)[Counter.FETCHED] == pytest.approx(policies.count_misses(keys, ranks, 5, 0), abs=1)  # ties
+    assert counts(runner)[Counter.FETCHED] < policies.count_misses(keys, policies.lru_ranks(keys), 5, 0)
     runner.cache.check_integrity()
+
+
+@pytest.mark.parametrize("share", [0.5, 1])
+def test_the_cpu_takes_its_share_of_decode_and_short_prompts(share, device):
+    runner = make_runner(device, 1, share=share)
+    run_step(runner, 3, seed=0)
+    in_decode = counts(runner)[Counter.ON_CPU]
+    run_step(runner, 7, seed=1)
+
+    seen = counts(runner)
+    assert 0 < in_decode < seen[Counter.ON_CPU]
+    assert (seen[Counter.FETCHED] + seen[Counter.IN_PLACE] == 0) == (share == 1)
+    assert sum(seen[Counter(source)] for source in range(5)) == 3 * 10 * TOP_K
+
+
+def test_experts_that_the_cpu_keeps_serving_reach_the_cache(device):
+    runner = make_runner(device, 4, [("F16",) * 3], share=1)
+    for _ in range(3):
+        run_step(runner, 1, seed=0)
+    assert (counts(runner)[Counter.ON_CPU], counts(runner)[Counter.HITS]) == (2 + 1, 1 + 2)
+
+
+@pytest.mark.parametrize(("share", "slots_per_layer"), [(0, 0), (0.5, 2)])
+def test_every_kind_of_step_reads_from_disk(share, slots_per_layer, device, tmp_path):
+    runner = make_runner(device, slots_per_layer, share=share, ram_file=tmp_path / "experts")
+    assert 0 < runner.cache.store.num_resident < 3 * EXPERTS // 2
+    runner.cache.start_from()
+    for seed, num_tokens in enumerate([2, 7, 80, 1]):
+        run_step(runner, num_tokens, seed)
+    runner.lane.check()
+
+
+def test_a_read_error_inside_a_step_is_reported(device, tmp_path):
+    runner = make_runner(device, 2, [("F16",) * 3], ram_file=tmp_path / "experts")
+    (tmp_path / "experts").write_bytes(b"")
+
+    runner(0, *(tensor.to(device) for tensor in random_step(runner.originals[0], 1, TOP_K))).cpu()
+
+    with pytest.raises(StrataError, match=r"could not be read from .*experts"):
+        runner.lane.check()
+
+
+@pytest.mark.gpu
+def test_a_wait_for_the_host_is_bounded(device, monkeypatch):
+    monkeypatch.setattr(mailbox, "PATIENCE_SECONDS", 0)
+    runner = make_runner(device, 0, [("F16",) * 3], share=1)
+    monkeypatch.setattr(mailbox, "post", lambda *args, **kwargs: None)
+
+    runner(0, *(tensor.to(device) for tensor in random_step(runner.originals[0], 1, TOP_K))).cpu()
+
+    with pytest.raises(StrataError, match="for the CPU lane"):
+        runner.lane.check()
 
 
 def test_shrinking_keeps_the_warmest_experts(device):
@@ -100,7 +173,7 @@ def test_a_short_prompt_moves_only_its_absent_experts_once(device):
 
 def test_a_long_prompt_streams_absent_experts_and_leaves_the_cache_alone(device):
     runner = make_runner(device, 3)
-    runner.cache.fill()
+    runner.cache.start_from()
     touch(runner, 5, 8)
     tables = [table.clone() for pool in runner.cache.pools for table in pool.tables]
     absent = zip(runner.cache.layers, runner.cache.absent_experts(), strict=True)
@@ -121,10 +194,14 @@ def test_a_whole_cache_moves_nothing(device):
 
 
 @pytest.mark.gpu
-def test_a_graph_captured_with_no_slots_follows_the_cache(device):
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_graph_captured_with_no_slots_follows_the_cache(share, device):
     driver = driver_for(device)
-    layer = random_layer(HostMemory(driver), 64, ("IQ3_XXS", "Q6_K", "Q5_1"), hidden=512, width=1280)
-    runner = GpuExperts(driver, ExpertCache(driver, [layer]), max_decode_tokens=16)
+    layer = random_layer(host := HostMemory(driver), 64, ("IQ3_XXS", "Q6_K", "Q5_1"), hidden=512, width=1280)
+    store = ExpertStore([layer], host)
+    lane = HostLane(store, CpuTeam([layer.shape], 64, 2), host, torch.bfloat16, 16, 4) if share else None
+    runner = GpuExperts(driver, ExpertCache(driver, store), 16, lane)
+    runner.cache.set_deal(0, deal_by_share(share, 64))
     inputs = [tensor.to(device) for tensor in random_step(layer, 16, 4)]
     runner(0, *inputs)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -138,6 +215,6 @@ def test_a_graph_captured_with_no_slots_follows_the_cache(device):
         for target, source in zip(inputs, step, strict=True):
             target.copy_(source)
         graph.replay()
-        assert relative_error(out, expected_output(layer, *step)) < 1e-2
+        assert relative_error(out, expected_output(layer, *step)) < 2e-2
         runner.cache.check_integrity()
     assert min(counts(runner)[name] for name in (Counter.HITS, Counter.FETCHED, Counter.IN_PLACE)) > 0

@@ -13,6 +13,7 @@ from strata_placement.sizes import GIB, MIB
 from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host import HostExperts
+from strata_vllm.experts.store import ExpertStore
 from strata_vllm.memory import manager
 from strata_vllm.memory.gauge import Gauge
 from strata_vllm.memory.host import HostMemory
@@ -27,8 +28,8 @@ def make_card(cap=None, capacity=GIB):
     driver = HostDriver(capacity)
     driver.upload = lambda copies: None  # only sizes matter here
     card, shape = PretendCard(driver), ExpertShape(1024, 512, F16, F16, F16)
-    layers = [HostExperts.empty(shape, 16, HostMemory(driver)) for _ in range(14)]
-    experts = GpuExperts(driver, ExpertCache(driver, layers), max_decode_tokens=16)
+    layers = [HostExperts(shape, 16).allocate(HostMemory(driver)) for _ in range(14)]
+    experts = GpuExperts(driver, ExpertCache(driver, ExpertStore(layers, HostMemory(driver))), max_decode_tokens=16)
     memory = manager.VramManager(driver, Gauge(card, cap), experts, RESERVE, PromptCost(64 * MIB, 32 * 1024), 32768)
     tensor = SimpleNamespace(size=100 * BLOCK, block_stride=BLOCK)
     memory.kv = KvPages(driver, SimpleNamespace(kv_cache_tensors=[tensor], num_blocks=100), layers_outermost=False)

@@ -27,7 +27,7 @@ def rig(tmp_path_factory):
         flags = ["--worker-cls", "tests.support.faulty_gpu.FaultyGpuWorker", "--strata-gpus", "0:4GiB"]
     else:
         flags = ["--worker-cls", "tests.support.simulated_card.SimulatedWorker"]
-    flags += ["--max-model-len", "256", "--strata-cache", "1MiB"]
+    flags += ["--max-model-len", "256", "--strata-cache", "1MiB", "--strata-cpu-threads", "1"]
     with serving(model.gguf, folder, *flags, env={"FAULTS": str(folder)}) as (server, endpoint):
 
         def check(cases=model.reference[:1]):

@@ -8,6 +8,11 @@ from tests.support.tiny_models import tiny_model
 
 ARCHITECTURES = ["qwen4exp", "qwen35moe", "qwen3moe", "granitemoe"]
 EXPERT_WEIGHTS, NUM_LAYERS, TOP_K = 3 * 128 * 64, 4, 2
+LANES = {
+    "link": ["--strata-cpu-share", "0"],
+    "cpu": ["--strata-cpu-share", "1", "--strata-cpu-threads", "2"],
+    "disk": ["--strata-ram", "1300KiB", "--strata-cpu-threads", "1"],
+}
 
 
 def on_gpu(*values):
@@ -15,19 +20,22 @@ def on_gpu(*values):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "form"),
+    ("architecture", "form", "lanes"),
     [
-        *((architecture, "quantized") for architecture in ARCHITECTURES),
-        on_gpu("qwen4exp", "gguf"),
-        on_gpu("qwen4exp", "folder"),
-        on_gpu("granitemoe", "folder"),
-        on_gpu("qwen3moe", "gguf"),
+        ("qwen4exp", "quantized", "link"),
+        ("qwen35moe", "quantized", "link"),
+        ("qwen3moe", "quantized", "disk"),
+        ("granitemoe", "quantized", "cpu"),
+        on_gpu("qwen4exp", "quantized", "cpu"),
+        on_gpu("qwen4exp", "folder", "link"),
+        on_gpu("qwen35moe", "folder", "disk"),
+        on_gpu("granitemoe", "folder", "link"),
     ],
 )
-def test_logprobs_match_transformers(architecture, form, device, tmp_path):
+def test_logprobs_match_transformers(architecture, form, lanes, device, tmp_path):
     model = tiny_model(architecture)
     cases = model.quantized_reference if form == "quantized" else model.reference
-    flags = ["--max-model-len", "256"]
+    flags = ["--max-model-len", "256", *LANES[lanes]]
     if device.type == "cuda":  # five slots, and a token uses eight experts
         expert_bytes = EXPERT_WEIGHTS * 34 // 32 if form == "quantized" else EXPERT_WEIGHTS * 2
         flags += ["--strata-gpus", "0:4GiB", "--strata-cache", f"{5 * expert_bytes + 64}B"]
@@ -38,10 +46,18 @@ def test_logprobs_match_transformers(architecture, form, device, tmp_path):
         worst = check_answers(endpoint, cases[:1])
         if len(cases) > 1:
             worst = max(worst, check_answers(endpoint, cases, cache_salt="batch"))
-        print(f"{architecture} {form}: worst logprob difference {worst:.3f}")
+        print(f"{architecture} {form} {lanes}: worst logprob difference {worst:.3f}")
 
         least = NUM_LAYERS * TOP_K * sum(len(case["prompt"]) + 7 for case in cases)
         wait_until(lambda: metric(server.url, "strata_routed_experts_total") >= least)
         if device.type == "cuda":
             assert metric(server.url, "strata_cache_slots") == 5
             assert metric(server.url, "strata_cache_evictions_total") >= 3 * 14
+            served = {
+                name: metric(server.url, "strata_routed_experts_total", source=name) for name in ("cpu", "fetched")
+            }
+            assert lanes != "cpu" or served["cpu"] > 0 == served["fetched"]
+            assert lanes != "link" or served["fetched"] > 0 == served["cpu"]
+        if lanes == "disk":
+            assert metric(server.url, "strata_ram_slots") < 64 // 2
+            assert metric(server.url, "strata_disk_read_bytes_total") > 64 * EXPERT_WEIGHTS

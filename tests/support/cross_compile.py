@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from strata_kernels import dense, grouping, lookup, quant_types, stopwatch
+from strata_kernels import dense, fetch, grouping, lookup, mailbox, quant_types, stopwatch
 from strata_kernels.experts import ExpertPass, ExpertShape
 
 HIDDEN, EXPERTS, TOP_K = 2560, 512, 10
@@ -52,14 +52,22 @@ def launch_typed_kernels(qtype, dtype):
 
 def launch_untyped_kernels(dtype):
     ids, longs = torch.empty(4, TOP_K, dtype=torch.int32), torch.empty(8, dtype=torch.int64)
+    x, floats = torch.empty(4, HIDDEN, dtype=dtype), torch.empty(8)
     placement = lookup.Placement.empty(EXPERTS, ids.device)
-    pool, sources = lookup.Pool(longs, ids, ids, longs), lookup.Sources(longs, longs)
-    layer = lookup.LayerLookup(pool, 0, sources, (704000, 704000, 921600), placement, longs)
+    pool, sources = lookup.Pool(longs, ids.flatten(), ids, longs), lookup.Sources(longs, longs, ids)
+    history = lookup.History(longs, floats, longs)
+    layer = lookup.LayerLookup(pool, 0, history, sources, placement, longs, (704000, 704000, 921600), 48)
     for mode in lookup.Mode:
         layer.place(ids, mode)
-    layer.fetch()
+    fetch.fetch(layer, placement.fetches)
+    box = mailbox.Mailbox(longs, ids, ids, ids, floats, x, floats)
+    mailbox.post(box, 0, layer, (x, ids, floats), from_disk=False)
+    mailbox.post(box, 0, layer, (x, ids, floats), from_disk=True, guesses=(longs, layer))
+    mailbox.await_ram(box, layer, longs, longs, in_place=True)
+    mailbox.await_cpu(box, layer, longs, longs)
     grouping.group_pairs(ids, EXPERTS, 32)
-    grouping.combine(torch.empty(4 * TOP_K, HIDDEN, dtype=dtype), ids, ids.float(), longs)
+    grouping.combine(x, ids, floats, stopwatch=longs)
+    grouping.combine(x, ids, floats, grouping.CpuShare(ids, ids, floats))
     stopwatch.start(longs)
     stopwatch.stop(longs)
 

@@ -1,0 +1,1 @@
+"""Replaying recorded routing through eviction policies."""

@@ -1,0 +1,98 @@
+// The thread that answers what the GPU posts in mapped memory. mailbox.py has the GPU's side and the protocol.
+#include "native.h"
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+
+enum { POSTED = 0, LAYER = 1, NUM_TOKENS = 2, TOP_K = 3, HAS_CPU_WORK = 4, NUM_EXPECTED = 5 };
+enum { LOCATED = 8, COMPUTED = 16, ERROR = 24 };
+enum { SPIN_NS = 200000000, DOZE_NS = 100000000 };
+
+struct mailbox {
+    atomic_llong *flags;
+    const int32_t *lanes, *expected;
+    struct cpu_batch batch;
+    const int64_t *addresses;  // [layers][2][3][experts]
+    int64_t num_experts;
+    struct ram *ram;  // or null, when every expert is in RAM
+    struct cpu *cpu;
+};
+
+struct clerk {
+    struct mailbox *box;
+    atomic_llong active_at;
+    atomic_int is_stopping;
+    pthread_mutex_t mutex;
+    pthread_cond_t wake;
+    pthread_t thread;
+};
+
+static void answer(struct mailbox *box, int64_t ticket) {
+    atomic_llong *flags = box->flags;
+    int layer = box->batch.layer = flags[LAYER], has_cpu_work = flags[HAS_CPU_WORK], error = 0;
+    box->batch.num_tokens = flags[NUM_TOKENS], box->batch.top_k = flags[TOP_K];
+    if (box->ram) {
+        int32_t missed[box->num_experts];
+        int count = 0;
+        for (int expert = 0; expert < box->num_experts; expert++)
+            if (box->lanes[expert]) missed[count++] = expert;
+        if ((error = strata_ram_locate(box->ram, layer, missed, count, 1))) flags[ERROR] = error;
+        strata_ram_expect(box->ram, layer + 1, box->expected, flags[NUM_EXPECTED]);
+        flags[LOCATED] = ticket;
+    }
+    if (has_cpu_work) {
+        if (!error && (error = strata_cpu_run(box->cpu, &box->batch, box->addresses + layer * 6 * box->num_experts)))
+            flags[ERROR] = error;
+        flags[COMPUTED] = ticket;
+    }
+}
+
+static void doze(struct clerk *clerk) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    int64_t ns = until.tv_nsec + DOZE_NS;
+    until = (struct timespec){until.tv_sec + ns / 1000000000, ns % 1000000000};
+    pthread_mutex_lock(&clerk->mutex);
+    if (now_ns() - clerk->active_at > SPIN_NS) pthread_cond_timedwait(&clerk->wake, &clerk->mutex, &until);
+    pthread_mutex_unlock(&clerk->mutex);
+}
+
+static void *attend(void *argument) {
+    struct clerk *clerk = argument;
+    int64_t answered = 0;
+    for (unsigned spins = 1; !clerk->is_stopping; spins++) {
+        int64_t ticket = clerk->box->flags[POSTED];
+        if (ticket != answered) {
+            answer(clerk->box, answered = ticket);
+            clerk->active_at = now_ns();
+        } else if (spins % 1024) {
+            spin_once();
+        } else {
+            now_ns() - clerk->active_at > SPIN_NS ? doze(clerk) : (void)sched_yield();
+        }
+    }
+    return NULL;
+}
+
+struct clerk *strata_mailbox_start(struct mailbox *box) {
+    struct clerk *clerk = malloc(sizeof *clerk);
+    *clerk = (struct clerk){box, .mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    if (pthread_create(&clerk->thread, NULL, attend, clerk)) return free(clerk), NULL;
+    pthread_setname_np(clerk->thread, "strata-mailbox");
+    return clerk;
+}
+
+// The GPU cannot wake a thread, so the worker does at the start of each step.
+void strata_mailbox_wake(struct clerk *clerk) {
+    pthread_mutex_lock(&clerk->mutex);
+    clerk->active_at = now_ns();
+    pthread_cond_signal(&clerk->wake);
+    pthread_mutex_unlock(&clerk->mutex);
+}
+
+void strata_mailbox_stop(struct clerk *clerk) {
+    clerk->is_stopping = 1;
+    strata_mailbox_wake(clerk);
+    pthread_join(clerk->thread, NULL);
+    free(clerk);
+}

@@ -1,0 +1,106 @@
+"""Sets up what lives on the host once a model is loaded: the RAM tier, the CPU's threads, the profile and the trace."""
+
+import hashlib
+import json
+import logging
+from typing import Any
+
+import psutil
+import torch
+from vllm.logger import init_logger
+
+from strata_kernels import ggml
+from strata_kernels.cpu_team import CpuTeam
+from strata_placement.sizes import GIB, format_size
+from strata_vllm.checkpoint import Checkpoint
+from strata_vllm.experts.file_watch import FileWatch
+from strata_vllm.experts.look_ahead import find_router
+from strata_vllm.experts.profile import Profile
+from strata_vllm.experts.store import BudgetedStore, ExpertStore
+from strata_vllm.experts.trace import TraceWriter
+from strata_vllm.loading.routed_experts import TieredExpertsMethod
+from strata_vllm.loading.weights import ModelWeights
+from strata_vllm.memory import machine
+from strata_vllm.options.settings import Settings
+
+logger = init_logger(f"vllm.{__name__}")
+
+MOST_THREADS = 32  # an expert has too few rows for more
+
+
+def ram_budget(checkpoint: Checkpoint, settings: Settings, other_bytes: int = 0) -> int | None:
+    """For weights in RAM. None if every expert fits. `other_bytes` will be taken besides, outside the budget."""
+    config = checkpoint.config
+    needed = checkpoint.expert_bytes + 2 * config["hidden_size"] * config.get("vocab_size", 0)
+    if settings.ram is not None:
+        return settings.ram if settings.ram < needed else None
+    if checkpoint.gguf and machine.is_in_ram(checkpoint.gguf.paths):
+        return None
+    # Pinned pages can be neither swapped nor dropped, and the engine has yet to grow.
+    budget = machine.available_ram() - other_bytes - max(3 * GIB, psutil.virtual_memory().total // 20)
+    return max(0, budget) if budget < needed else None
+
+
+def default_threads(has_gpu: bool) -> int:
+    """Beside a GPU, the engine and the API server keep a core each, since the lane's threads spin."""
+    return min(MOST_THREADS, max(1, machine.allowed_threads() - 2 * has_gpu))
+
+
+class HostSide:
+    def __init__(
+        self, weights: ModelWeights, model: torch.nn.Module, settings: Settings, config: Any, has_gpu: bool
+    ) -> None:
+        layers, checkpoint = weights.expert_layers, weights.checkpoint
+        weights.file_views.clear()
+        self.store = _open_store(weights)
+        geometry = len(layers), self.store.num_experts
+        held_in_files = {path for layer in layers for path in layer.files} if self.store.handle else set()
+        self.watch = FileWatch(checkpoint.gguf.paths if checkpoint.gguf else held_in_files)
+
+        found = [
+            (name, module)
+            for name, module in model.named_modules()
+            if isinstance(getattr(module, "quant_method", None), TieredExpertsMethod)
+        ]
+        self.top_k: int = found[0][1].top_k
+        self.routers = [find_router(model, name, (geometry[1], layers[0].shape.hidden)) for name, _ in found]
+
+        self.team = None
+        if ggml.has_dot_products() and (settings.cpu_share != 0 or not has_gpu):
+            num_threads = settings.cpu_threads or default_threads(has_gpu)
+            self.team = CpuTeam([layer.shape for layer in layers], geometry[1], num_threads)
+        elif settings.cpu_share != 0:
+            logger.warning("This CPU lacks AVX2, so it computes no experts. --strata-libggml can name a build for it.")
+
+        saved = settings.state_dir / "profiles" / f"{_fingerprint(checkpoint)}.bin"
+        self.profile = Profile(saved, geometry, settings.profile)
+        if self.profile.num_known:
+            logger.info(
+                "The caches start from the %s experts of %s.", f"{self.profile.num_known:,}", settings.profile or saved
+            )
+        self.store.warm(self.profile.ranking)
+        max_tokens = config.scheduler_config.max_num_batched_tokens
+        self.trace = (
+            TraceWriter(settings.trace, weights.host, geometry, self.top_k, max_tokens) if settings.trace else None
+        )
+
+
+def _open_store(weights: ModelWeights) -> ExpertStore:
+    layers, host = weights.expert_layers, weights.host
+    if weights.ram_budget is None:
+        return ExpertStore(layers, host)
+    store = BudgetedStore(layers, host, weights.ram_budget - host.num_bytes, may_cache=weights.is_pinning_limited)
+    cause = "The driver pins no more" if host.was_refused else "That is the budget (--strata-ram)"
+    logger.log(
+        logging.WARNING if host.was_refused else logging.INFO,
+        "RAM holds %s of %s experts, in %s. %s, so the rest is read from the model's files as it is needed.",
+        f"{store.num_resident:,}", f"{len(layers) * store.num_experts:,}", format_size(host.num_bytes), cause,
+    )  # fmt: skip
+    return store
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """A profile only guides the caches, so telling models apart well enough needs no weights."""
+    name = checkpoint.path.name if checkpoint.gguf else str(checkpoint.path)
+    described = json.dumps([name, checkpoint.config, checkpoint.expert_bytes], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -1,0 +1,66 @@
+"""The host's part in a GPU step: computing some misses on the CPU, and bringing others from disk into RAM."""
+
+import ctypes
+import weakref
+
+import torch
+
+from strata_kernels import native
+from strata_kernels.cpu_team import DTYPES, CpuTeam
+from strata_kernels.mailbox import EXPECTED, NUM_FLAGS, PATIENCE_SECONDS, Flag, Mailbox
+from strata_kernels.native.structures import CpuBatch, MailboxLayout
+from strata_vllm.errors import StrataError
+from strata_vllm.experts.store import ExpertStore, read_error
+from strata_vllm.memory.host import HostMemory
+
+
+class HostLane:
+    def __init__(
+        self,
+        store: ExpertStore,
+        team: CpuTeam | None,
+        host: HostMemory,
+        dtype: torch.dtype,
+        max_tokens: int,
+        top_k: int,
+    ) -> None:
+        def mapped(count: int, kind: torch.dtype) -> torch.Tensor:
+            return host.allocate(count * kind.itemsize).data.view(kind)
+
+        self.store, self.team = store, team
+        num_pairs, num_values = max_tokens * top_k, max_tokens * store.layers[0].shape.hidden
+        box = self.box = Mailbox(
+            flags=mapped(NUM_FLAGS, torch.int64),
+            lanes=mapped(store.num_experts, torch.int32),
+            expected=mapped(EXPECTED.value, torch.int32),
+            ids=mapped(num_pairs, torch.int32),
+            weights=mapped(num_pairs, torch.float32),
+            x=mapped(num_values, dtype),
+            out=mapped(num_values, torch.float32),
+        )
+        self._flags = box.flags.numpy()
+        batch = CpuBatch(0, 0, 0, DTYPES[dtype], *(t.data_ptr() for t in (box.x, box.ids, box.weights, box.out)))
+        layout = MailboxLayout(
+            box.flags.data_ptr(), box.lanes.data_ptr(), box.expected.data_ptr(), batch,
+            store.table.data_ptr(), store.num_experts, store.handle, team.handle if team else None,
+        )  # fmt: skip
+        self._clerk = native.library().strata_mailbox_start(ctypes.byref(layout))
+        if not self._clerk:
+            raise StrataError("The CPU lane's thread could not be started. Raise the limit on processes (ulimit -u).")
+        weakref.finalize(self, _stop, self._clerk, (layout, box, store, team)).atexit = False
+
+    def wake(self) -> None:
+        """Before each step."""
+        native.library().strata_mailbox_wake(self._clerk)
+
+    def check(self) -> None:
+        """Before a step's result is used."""
+        if error := int(self._flags[Flag.ERROR]):
+            raise read_error(error, {path for layer in self.store.layers for path in layer.files})
+        if flag := self._flags[Flag.GAVE_UP_ON]:
+            lane = "disk" if flag == Flag.LOCATED else "CPU"
+            raise StrataError(f"The GPU waited {PATIENCE_SECONDS} s for the {lane} lane. Check what else is using it.")
+
+
+def _stop(clerk: int, memory_in_use: object) -> None:
+    native.library().strata_mailbox_stop(clerk)
