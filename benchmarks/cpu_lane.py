@@ -43,7 +43,12 @@ def measure_type(shape: ExpertShape, num_threads: int) -> str:
         matrices.memory.data.view(-1, len(blocks)).copy_(blocks)
     addresses, team = ExpertStore([layer], host).addresses[0, 0].copy(), CpuTeam([shape], EXPERTS, num_threads)
     memory = [matrices.memory.data for matrices in layer.matrices]
-    ram = sum(map(len, memory)) / median_seconds(lambda _: [team.read(part) for part in memory], 5)
+
+    def read_all(_: int) -> None:
+        for part in memory:
+            team.read(part)
+
+    ram = sum(map(len, memory)) / median_seconds(read_all, 5)
 
     x, figures = torch.randn(1, HIDDEN), []
     for count in (1, 4, 8):

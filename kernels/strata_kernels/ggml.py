@@ -35,7 +35,7 @@ _own_build: list[Path] = []
 
 
 def use_build(cpu_library: Path) -> None:
-    """Use this libggml-cpu, and the libggml-base beside it, in place of the packaged ones. Call before anything else."""
+    """Use this libggml-cpu, and the libggml-base beside it, in place of the packaged ones. Call this first."""
     _own_build[:] = [cpu_library]
 
 

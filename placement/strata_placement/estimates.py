@@ -30,7 +30,7 @@ def conversation_bytes(config: Config, num_tokens: int, bytes_per_value: int = 2
 
 
 def conversations_bytes(config: Config, num_tokens: int, num_requests: int, bytes_per_value: int) -> int:
-    """Enough for requests that share `num_tokens`, allowing for vLLM's block rounding and its saved recurrent states."""
+    """Enough for requests that share `num_tokens`, with vLLM's block rounding and its saved recurrent states."""
     state = conversation_bytes(config, 0)
     kv = conversation_bytes(config, num_tokens, bytes_per_value) - state
     return kv * 9 // 8 + 6 * num_requests * state + 32 * MIB

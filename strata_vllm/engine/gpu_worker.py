@@ -30,7 +30,7 @@ class GpuWorker(ElasticWorker):
 
     def _on_capture_failure(self, num_tokens: int, error: Exception) -> None:
         logger.warning(
-            "%s could not capture the graph for %d tokens, so steps of that size run without one, more slowly. (%.200s)",
+            "%s could not capture the graph for %d tokens, so such steps run without one, more slowly. (%.200s)",
             self.memory.gauge.card, num_tokens, str(error),
         )  # fmt: skip
         self.forget_partial_step()

@@ -120,6 +120,12 @@ class ExpertCache:
         )
         # A late fetch reads its layer's placement while the next layer is looked up, so each has its own.
         return LayerLookup(
-            pool.tables, pool.layers.index(index) * layer.num_experts, History(*(t[index] for t in self._history)),
-            sources, Placement.empty(layer.num_experts, device), self.counters, layer.shape.matrix_bytes, len(self.layers),
-        )  # fmt: skip
+            pool.tables,
+            pool.layers.index(index) * layer.num_experts,
+            History(*(t[index] for t in self._history)),
+            sources,
+            Placement.empty(layer.num_experts, device),
+            self.counters,
+            layer.shape.matrix_bytes,
+            len(self.layers),
+        )

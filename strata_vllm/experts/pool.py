@@ -59,7 +59,7 @@ class SlotPool:
         self._set_num_slots(num_slots)
 
     def fill(self, first_ranks: np.ndarray) -> None:
-        """Load the best absent experts into the empty slots. `first_ranks` is [layers, experts], for the whole model."""
+        """Load the best absent experts into the empty slots. `first_ranks` is the whole model's [layers, experts]."""
         key_in, ranks = self._read()
         first_ranks = first_ranks[self.layers].ravel()
         empty = np.flatnonzero(key_in[: self.num_slots] < 0)

@@ -72,7 +72,7 @@ class BudgetedStore(ExpertStore):
         spill = self._carve(max(slot_bytes), self.num_experts)
         if len(spill) < self.num_experts:
             raise StrataError(
-                f"The driver refused to pin {format_size(max(slot_bytes) * self.num_experts)} of RAM, which one layer's "
+                f"The driver would not pin {format_size(max(slot_bytes) * self.num_experts)} of RAM, which one layer's "
                 "experts need. Free some RAM or, under WSL2, give it more in .wslconfig."
             )
         share = min(1.0, max(0, budget - len(spill) * max(slot_bytes)) / (sum(slot_bytes) * self.num_experts))

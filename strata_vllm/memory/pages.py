@@ -8,7 +8,7 @@ from strata_vllm.memory.driver import Driver
 class PagedRange:
     """The device must be idle while pages change.
 
-    In a `forgiving` range, every page without memory of its own shares one scratch page. That is for buffers that vLLM's
+    In a `forgiving` range, pages without memory of their own share one scratch page. That is for buffers that vLLM's
     kernels own: dummy runs and padding rows touch places that no request has been given.
     """
 

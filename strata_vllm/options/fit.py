@@ -77,7 +77,7 @@ def check_host(checkpoint: Checkpoint, settings: Settings, has_gpu: bool) -> Non
         )
     if (settings.cpu_threads or 0) > machine.allowed_threads():
         raise StrataError(
-            f"--strata-cpu-threads is {settings.cpu_threads}, but this process may use {machine.allowed_threads()} CPUs."
+            f"--strata-cpu-threads is {settings.cpu_threads}, but Strata may use {machine.allowed_threads()} CPUs."
         )
     if settings.libggml:
         _check_libggml(settings.libggml)

@@ -38,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--strata-cpu-share",
         metavar="auto|F",
-        help="The share of missed experts that the CPU computes, from 0 to 1. Without this, auto: from measured speeds.",
+        help="The share of missed experts that the CPU computes, from 0 to 1. Without this, auto: by measurement.",
     )
     group.add_argument(
         "--strata-cpu-threads",
