@@ -17,6 +17,7 @@ def test_values_as_yaml_and_python_give_them(tmp_path):
     settings = Settings.parse({"gpus": 1, "cache": "AUTO", "reserve": 0, "state-dir": tmp_path})
     assert (settings.gpu, settings.cache, settings.reserve, settings.state_dir) == (GpuChoice("1"), None, 0, tmp_path)
     assert Settings.parse({"gpus": "GPU-1f: 11.5 gb"}).gpu == GpuChoice("GPU-1f", 23 * GIB // 2)
+    assert Settings.parse({"cpu-share": "40%"}).cpu_share == Settings.parse({"cpu_share": 0.4}).cpu_share == 0.4
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,9 @@ def test_values_as_yaml_and_python_give_them(tmp_path):
         ({"gpus": "24GiB"}, "index or UUID"),
         ({"cache": "lots"}, "--strata-cache: 'lots' is not a size"),
         ({"reserve": "1G,2G"}, "2 sizes for one card"),
+        ({"cpu_share": "40"}, "--strata-cpu-share: '40' is not a share"),
+        ({"cpu_share": "nan"}, "not a share"),
+        ({"cpu_threads": 0}, "not a number of threads"),
         ({"cash": "1G"}, "no setting 'cash'"),
         (True, "must be a dictionary"),
     ],
