@@ -7,6 +7,9 @@ import torch
 
 HAS_GPU = torch.cuda.is_available()
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
+# Tests share few cores, and OpenMP's threads spin for each other there: a ten-second job then takes minutes.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
