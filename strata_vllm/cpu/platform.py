@@ -23,6 +23,10 @@ class TrialPlatform(CpuPlatform):
         return CpuArchEnum.OTHER  # keeps vLLM off its x86 kernels
 
     @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return False  # the engine starts afresh with Triton's interpreter, even if this process found no Triton
+
+    @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "strata_vllm.cpu.attention.TorchAttentionBackend"
 
