@@ -67,7 +67,7 @@ class VramManager:
         num_tokens = num_tokens if has_prompt or num_tokens > self._experts.max_decode_tokens else 0
         borrows_more = num_tokens > self.lent_tokens or logprob_bytes > self._logprob_bytes
         if borrows_more or (self.lent_tokens and not num_tokens):
-            self._set_loan(num_tokens, logprob_bytes)
+            self.pages_lent += self._set_loan(num_tokens, logprob_bytes)
         elif self.kv and self.kv.wanted != self.kv.range.backed:
             self.pages_lent += self._rebalance()
         elif has_prompt:
@@ -90,9 +90,7 @@ class VramManager:
         is_repeat = time.monotonic() < self._cautious_until
         self._caution_bytes = min(2 * self._caution_bytes, 8192 * MIB) if is_repeat else 256 * MIB
         self._cautious_until = time.monotonic() + CAUTION_SECONDS
-        before = self._cache.num_bytes
-        self._set_loan(0, 0)
-        self.pages_shed += max(0, before - self._cache.num_bytes) // PAGE_BYTES
+        self.pages_shed += self._set_loan(0, 0)
 
     def ledger(self, dense_bytes: int) -> Ledger:
         conversations, slots = self.kv.range.backed_bytes if self.kv else 0, self._cache.num_bytes
@@ -100,14 +98,15 @@ class VramManager:
         runtime = self.gauge.held_bytes() - dense_bytes - conversations - prompt - slots
         return Ledger(dense_bytes, runtime, conversations, prompt, slots, self.reserve)
 
-    def _set_loan(self, num_tokens: int, logprob_bytes: int) -> None:
+    def _set_loan(self, num_tokens: int, logprob_bytes: int) -> int:
+        """Returns how many pages the cache gave up."""
         self._driver.synchronize()
         overrun = self._driver.peak_torch_bytes() - self._torch_at_rest - self.lent_bytes - SLACK_BYTES
         if self.is_open and self.lent_bytes and not self._logprob_bytes and overrun > 0:
             self.prompt_cost = replace(self.prompt_cost, fixed=self.prompt_cost.fixed + overrun)
         self._empty_torch()  # blocks cached for one size of step rarely fit another
         self.lent_tokens, self._logprob_bytes = num_tokens, logprob_bytes
-        self.pages_lent += self._rebalance()
+        return self._rebalance()
 
     def _empty_torch(self) -> None:
         self._experts.release_staging()
