@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.endpoint import Endpoint, EndpointError
@@ -32,6 +33,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--case", choices=CASES, nargs="+", action="extend", help="default: all")
     add("--control", choices=("first", "all", "none"), default="first", help="which packs get one; default: first")
     add("--no-control", dest="control", action="store_const", const="none", help="the same as --control none")
+    add("--draft", action="store_true", help="put an MTP block beside each pack, so that the server drafts")
     add("--jobs", type=int, default=1, help="servers side by side: give each its share of the GPU after --")
     add("--work", type=Path, help="where packs (up to 2.3 GB a job) lie while served; default: the temporary folder")
     add("--logs", type=Path, default=Path("build/logprob-check"), help="for logs and answers; default: %(default)s")
@@ -67,9 +69,10 @@ def record(spec: PackSpec, args: argparse.Namespace) -> None:
     print(f"Recorded {reference_path(spec.pack)}")
 
 
-def prepare_pack(spec: PackSpec, work: Path) -> Path:
-    pack = work / f"{run_name(spec)}.gguf"
-    write_pack(pack, spec)
+def prepare_pack(spec: PackSpec, work: Path, has_draft: bool = False) -> Path:
+    pack = work / run_name(spec) / "pack.gguf"
+    pack.parent.mkdir()
+    write_pack(pack, replace(spec, mtp="separate") if has_draft else spec)
     if spec.zero_experts is None and not same_pack(fingerprint(pack), load_reference(spec).fingerprint):
         raise ValueError(f"the pack writer or numpy now gives another {spec.pack} pack than was recorded; see --record")
     return pack
@@ -89,7 +92,7 @@ def check_side_by_side(specs: Sequence[PackSpec], args: argparse.Namespace) -> l
     # This thread owns the servers and stops them before it waits for the others, so an interrupt ends everything.
     with ThreadPoolExecutor(len(specs)) as pool, ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.work)))
-        packs = [prepare_pack(spec, work) for spec in specs]  # the writer forks, so no thread may run yet
+        packs = [prepare_pack(spec, work, args.draft) for spec in specs]  # it forks, so no thread may run yet
         runs = []
         for spec, pack in zip(specs, packs, strict=True):
             (args.logs / f"{run_name(spec)}.json").unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm.logger import init_logger
 
-from strata_patches import graph_capture
+from strata_patches import delta_net_tiles, graph_capture
 from strata_vllm.engine.elastic_worker import ElasticWorker
 from strata_vllm.memory.cards import Card, visible_cards
 from strata_vllm.memory.driver import Driver
@@ -18,6 +18,10 @@ class GpuWorker(ElasticWorker):
     def init_device(self) -> None:
         self.cache_config.gpu_memory_utilization = 0.001  # vLLM only checks that this share is free; our gauge decides
         super().init_device()
+
+    def load_model(self, **kwargs: Any) -> None:
+        super().load_model(**kwargs)
+        delta_net_tiles.apply()
 
     def compile_or_warm_up_model(self) -> Any:
         graph_capture.apply(self._on_capture_failure)
