@@ -41,9 +41,13 @@ def matvec_tiling(qtype: QuantType, num_columns: int) -> Tiling:
     return Tiling(rows=max(4, 64 // units), units=units, warps=max(2, units // 16))
 
 
-def window_split(num_columns: int) -> Split:
-    """About five turns for each warp."""
-    return Split(warps=min(8, triton.next_power_of_2(triton.cdiv(num_columns, 5 * 128))))
+def window_split(num_columns: int, num_turns: int = 5) -> Split:
+    """About that many turns for each warp."""
+    return Split(warps=min(8, max(2, triton.next_power_of_2(triton.cdiv(num_columns, num_turns * 128)))))
+
+
+def count_sms(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 @triton.jit(do_not_specialize=["address", "first_row", "num_rows"])
@@ -159,11 +163,26 @@ def _window(
 
 def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     """`out = x @ matrix.T` on tensor cores, for a window of 16-bit tokens. Each block is read and decoded once."""
-    split = window_split(matrix.num_columns)
-    _window[(triton.cdiv(matrix.num_rows, 2 * ROWS.value),)](
+    num_programs = triton.cdiv(matrix.num_rows, 2 * ROWS.value)
+    leaves_card_idle = num_programs <= 2 * count_sms(x.device)
+    split = window_split(matrix.num_columns, 3 if leaves_card_idle else 5)._replace(prefetches=True)
+    _window[(num_programs,)](
         out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
         format_of(matrix.qtype), matrix.num_columns, triton.cdiv(len(x), VECTORS.value), split, num_warps=split.warps,
     )  # fmt: skip
+
+
+@triton.jit
+def _reorder(out: tl.tensor, x: tl.tensor, order: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, at = tl.program_id(0).to(tl.int64) * COLUMNS, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + row + at, tl.load(x + row + tl.load(order + at, at < COLUMNS, other=0)), at < COLUMNS)
+
+
+def reorder_columns(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """`x[:, order]`, for a permutation. For a few rows, torch's own kernel takes as long as a small product."""
+    out = torch.empty_like(x)
+    _reorder[len(x), triton.cdiv(len(order), 256)](out, x, order, len(order), 256)
+    return out
 
 
 def suits_window(x: torch.Tensor) -> bool:

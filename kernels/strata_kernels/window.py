@@ -21,7 +21,7 @@ class Split(NamedTuple):
     """The warps of a program take turns along the same rows."""
 
     warps: int
-    unroll: int = 1
+    prefetches: bool = False  # each turn's weights into the L2, a turn ahead
 
 
 @triton.jit
@@ -53,11 +53,16 @@ def multiply_window(
     DTYPE: tl.constexpr = vectors[0].dtype.element_ty
     UNITS: tl.constexpr = 4 * SPLIT.warps
     thread = tl.arange(0, 32 * SPLIT.warps)[:, None]
+    first_unit = thread // 32 * 4 + thread % 4
+    if SPLIT.prefetches:
+        _prefetch(halves, first_unit, FORMATS, COLUMNS)
     sums = ()
     for _ in tl.static_range(4 * len(vectors)):
         sums += (tl.zeros(thread.shape, tl.float32),)
-    for turn in tl.range((COLUMNS + 32 * UNITS - 1) // (32 * UNITS), num_stages=1, loop_unroll_factor=SPLIT.unroll):
-        unit = turn * UNITS + thread // 32 * 4 + thread % 4
+    for turn in tl.range((COLUMNS + 32 * UNITS - 1) // (32 * UNITS), num_stages=1):
+        unit = turn * UNITS + first_unit
+        if SPLIT.prefetches:
+            _prefetch(halves, unit + UNITS, FORMATS, COLUMNS)
         if FORMATS[0].strided == FORMATS[1].strided:
             upper = _weights(halves[0], unit, grid, FORMATS[0], COLUMNS, UNITS, DTYPE)
             lower = _weights(halves[1], unit, lower_grid, FORMATS[1], COLUMNS, UNITS, DTYPE)
@@ -72,6 +77,18 @@ def multiply_window(
     for i in tl.static_range(2 * len(vectors)):
         results += (tl.sum(tl.join(sums[2 * i], sums[2 * i + 1]).reshape(SPLIT.warps, ROWS, VECTORS), axis=0),)
     return results
+
+
+@triton.jit
+def _prefetch(halves: tl.tuple, unit: tl.tensor, FORMATS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """A warp decodes one half before it loads the other, so each turn would wait twice for the card's memory."""
+    if not INTERPRETED:
+        for i in tl.static_range(2):
+            at = halves[i][1] + 32 * unit * FORMATS[i].block_bytes // FORMATS[i].block_weights
+            tl.inline_asm_elementwise(
+                "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }", "=r,l,r",
+                [(halves[i][0] + at).to(tl.int64), (32 * unit < COLUMNS).to(tl.int32)], tl.int32, is_pure=False, pack=1,
+            )  # fmt: skip
 
 
 @triton.jit

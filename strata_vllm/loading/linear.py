@@ -47,7 +47,9 @@ class PackedLinearMethod(LinearMethodBase):
 
     def apply(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         assert bias is None, "no architecture that is read from GGUF has biases"
-        x = x.contiguous() if self._input_order is None else x.index_select(1, self._input_order)
+        x = x.contiguous()
+        if (order := self._input_order) is not None:
+            x = dense.reorder_columns(x, order) if x.is_cuda else x[:, order]
         if not x.is_cuda:
             outputs = [reference.linear(blocks, matrix.qtype, x) for blocks, matrix in self._parts]
             return torch.cat(outputs, dim=-1).to(x.dtype)

@@ -66,3 +66,9 @@ def test_linear_writes_only_its_columns(num_tokens, dtype, device, monkeypatch):
 
     assert relative_error(out[:-1, 3:-2], x.float() @ weights.T) < 5e-3
     assert out.isnan().sum() == out.numel() - num_tokens * num_rows
+
+
+def test_reordered_columns_equal_torchs(device):
+    x, order = torch.randn(3, 300, device=device), torch.randperm(300, generator=torch.manual_seed(4)).to(device)
+
+    assert torch.equal(dense.reorder_columns(x, order), x[:, order])

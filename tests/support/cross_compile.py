@@ -77,6 +77,7 @@ def launch_untyped_kernels(dtype):
     desk.open(longs, longs)
     desk.post(longs)
     desk.wait()
+    dense.reorder_columns(x, longs)
     grouping.group_pairs(ids, EXPERTS, 32)
     grouping.combine(x, ids, floats, stopwatch=longs)
     grouping.combine(x, ids, floats, grouping.CpuShare(ids, ids, floats))
