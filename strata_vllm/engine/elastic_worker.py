@@ -86,10 +86,12 @@ class ElasticWorker(StrataWorker):
 
     @ends_a_stage_on_error
     def compile_or_warm_up_model(self) -> Any:
+        self.experts.is_warming_up = True
         warmup.warm_up_prompts(self)
         if self.stage:
             self.stage.warm_up()
         times = super().compile_or_warm_up_model()
+        self.experts.is_warming_up = False
         assert self.memory.kv is not None
         self.memory.kv.keep_only([])
         with self.stage.undisturbed() if self.stage else nullcontext():

@@ -42,6 +42,7 @@ class GpuExperts:
         self.crew = Crew(helpers, driver.device)
         self.stopwatches = torch.zeros(len(LANES), 2, dtype=torch.int64, device=driver.device)
         self.streamed_bytes, self.streamed_disk_seconds = 0, 0.0
+        self.is_warming_up = False  # results are then of no use
         self._link_wait, self._cpu_wait, self._disk_wait = self.stopwatches
         self._driver, self._routers = driver, routers
         self._from_disk = cache.store.handle is not None
@@ -90,8 +91,9 @@ class GpuExperts:
         if self._from_disk:  # the host has to locate them with the misses
             self.crew.order_fills(layer)
         self._link.wait_stream(main)
-        with self._streams.stream(self._link):
+        with self._streams.stream(self._link if self._from_disk else main):  # a fetch waits only for the disk
             self._ask_host(layer, step, is_decode=True, likely=likely)
+        with self._streams.stream(self._link):
             fetch(lookup, lookup.placement.fetches)
             work.run_decode(lookup.placement.lanes, MISS_LANE.value)
         work.run_decode(lookup.placement.lanes, HIT_LANE.value)
@@ -163,6 +165,10 @@ class GpuExperts:
         host = self.cache.layers[layer]
         if layer == 0:
             self._absent = self.cache.absent_experts()
+            if self.is_warming_up and self.hold_staging():  # zero bytes are zero weights, and need not cross the link
+                assert self._staging is not None
+                self._staging.zero_()
+                self._absent[:] = False
             self.crew.agree(self._absent, len(step[0]), self.streamed_disk_seconds / max(1, self.streamed_bytes))
             for part in range(NUM_PARTS):
                 self._stream(0, part)

@@ -40,6 +40,8 @@ def measure_lanes(driver: Driver, store: ExpertStore, team: CpuTeam, layer: int)
         return compute(1), compute(FEW), int(watch[1]) / 1e9 / len(fetched)
 
     time_both()  # compiles, and wakes the threads
-    one, few, fetch = np.median([time_both() for _ in range(REPEATS)], axis=0).tolist()
+    times = np.array([time_both() for _ in range(REPEATS)])
+    one, few = np.median(times[:, :2], axis=0).tolist()
+    fetch = float(times[:, 2].min())  # the link is steady, but another program's turn on the card would be timed too
     each = max(few - one, few / 2) / (FEW - 1)
     return LaneSpeeds(max(fetch, SHORTEST_SECONDS), each, max(0, one - each) + MAILBOX_SECONDS)

@@ -107,6 +107,19 @@ def test_the_cpu_takes_its_share_of_decode_and_short_prompts(share, device):
     assert sum(seen[Counter(source)] for source in range(5)) == 3 * 10 * TOP_K
 
 
+def test_a_long_prompt_in_warm_up_streams_nothing_and_leaves_no_trace(device, monkeypatch):
+    monkeypatch.setattr("strata_vllm.experts.gpu_runner.LONG_PAIRS_PER_EXPERT", 1)
+    runner = make_runner(device, 0, TYPES[:1])
+    run_step(runner, 5, seed=0)
+    before, runner.is_warming_up = runner.streamed_bytes, True
+
+    out = runner(0, *(tensor.to(device) for tensor in random_step(runner.originals[0], 5, TOP_K, seed=1)))
+
+    assert runner.streamed_bytes == before > 0 and not out.any()
+    runner.is_warming_up = False
+    run_step(runner, 5, seed=2)
+
+
 def test_a_drafts_layer_is_cached_like_any_other_but_never_staged(device):
     runner = make_runner(device, 2, [("F16",) * 3, ("F32",) * 3], share=0.5, num_trunk_layers=1)
     assert runner.cache.staging.num_bytes < EXPERTS * runner.cache.layers[1].shape.num_bytes
