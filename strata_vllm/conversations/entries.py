@@ -4,6 +4,7 @@ import json
 import os
 import struct
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,9 +61,11 @@ class Entries:
     def path(self, span: Span, layer: str = "") -> Path:
         return self.folder / span.name / layer
 
-    def read(self, span: Span, layer: str, form: str, num_bytes: int) -> memoryview:
+    def read(
+        self, span: Span, layer: str, form: str, num_bytes: int, allocate: Callable[[int], Any] = bytearray
+    ) -> memoryview:
         """Raises FileNotFoundError or Damaged. A damaged entry is deleted, so that it is saved again."""
-        path, data = self.path(span, layer), memoryview(bytearray(HEADER_BYTES + num_bytes + 1))
+        path, data = self.path(span, layer), memoryview(allocate(HEADER_BYTES + num_bytes + 1))
         try:
             with path.open("rb") as file:
                 payload = data[HEADER_BYTES : file.readinto(data)]

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Set
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
@@ -59,12 +61,19 @@ class KvLayer(Layer):
         self._cache[pages, :, places] = data.view(-1, *self._entry_shape)[-len(pages) :]
 
     def _locate(self, table: Sequence[int], first: int, end: int) -> torch.Tensor:
-        per_block, per_page = self.block_size // self._tokens_per_entry, self._cache.shape[2]
-        entries = torch.arange(first // self._tokens_per_entry, end // self._tokens_per_entry)
-        skipped = first // self.block_size
-        blocks = torch.tensor(table[skipped : (end - 1) // self.block_size + 1])
-        slots = blocks[entries // per_block - skipped] * per_block + entries % per_block
-        return torch.stack([slots // per_page, slots % per_page]).to(self._cache.device)
+        skipped, each = first // self.block_size, self._tokens_per_entry
+        blocks, start = tuple(table[skipped : (end - 1) // self.block_size + 1]), skipped * self.block_size
+        entries = range((first - start) // each, (end - start) // each)
+        return _pages_and_places(blocks, entries, self.block_size // each, self._cache.shape[2], self._cache.device)
+
+
+@lru_cache(maxsize=16)  # a span's layers follow one another, and have them in common
+def _pages_and_places(
+    blocks: tuple[int, ...], entries: range, per_block: int, per_page: int, device: torch.device
+) -> torch.Tensor:
+    numbers = np.arange(entries.start, entries.stop)
+    slots = np.array(blocks)[numbers // per_block] * per_block + numbers % per_block
+    return torch.from_numpy(np.stack(np.divmod(slots, per_page))).to(device)
 
 
 class StateLayer(Layer):

@@ -23,7 +23,9 @@ from strata_vllm.monitoring.families import Sample
 
 logger = init_logger(f"vllm.{__name__}")
 
-READERS = 4
+READERS = 8
+# A save competes with steps for the GIL and a core, so it rests beside them, for this many times as long as it works.
+REST, BUSY_SECONDS = 3.0, 0.1
 WARNING_SECONDS = 60.0
 CLOSING_SECONDS = 3.0  # vLLM kills a worker soon after
 
@@ -53,7 +55,12 @@ class Transfers:
         self._loaded: deque[tuple[str, bool]] = deque()
         self._bytes_read = self._bytes_written = self._num_rejected = self._num_unsaved = self._restored_tokens = 0
         self._quiet_until: dict[str, float] = {}  # by message
+        self._busy_until = 0.0
         self._last_save = self._saver.submit(self._open)
+
+    def step_began(self) -> None:
+        """One with tokens."""
+        self._busy_until = time.monotonic() + BUSY_SECONDS
 
     def start(self, jobs: Jobs, has_failed: bool) -> None:
         """Call once the step that brought them is launched."""
@@ -117,7 +124,10 @@ class Transfers:
                     num_new = sum(not folder.exists() for folder in folders)
                     self._space.make_room(sum(sizes) + num_new * SPAN_BYTES, set(folders))
                     for span, layer in missing:
+                        began = time.thread_time()
                         self._write(begun, span, layer)
+                        if time.monotonic() < self._busy_until:
+                            time.sleep(REST * (time.thread_time() - began))
         except Abandoned:
             pass
         except Exception as error:  # whatever it is, the conversation can be computed again
@@ -132,8 +142,10 @@ class Transfers:
         return [(span, layer) for span, layer in self._entries_of(job) if layer.name not in names[span]]
 
     def _write(self, begun: _Begun, span: Span, layer: Layer) -> None:
+        buffer = self._host_bytes(layer.num_bytes(span.end - span.first))
         with self._blocks_of(begun):
-            data = layer.take(begun.job.tables[layer.group], span.first, span.end).cpu().numpy()
+            buffer.copy_(layer.take(begun.job.tables[layer.group], span.first, span.end), non_blocking=True)
+        data = buffer.numpy()
         if not layer.is_draft or data.any():  # zeros stand in for a draft's KV that was not on disk
             self._entries.write(span, layer.name, layer.form, data.data)
             self._bytes_written += len(data)
@@ -166,14 +178,20 @@ class Transfers:
     def _read(self, begun: _Begun, span: Span, layer: Layer) -> int:
         num_bytes = layer.num_bytes(span.end - span.first)
         try:
-            data = torch.frombuffer(self._entries.read(span, layer.name, layer.form, num_bytes), dtype=torch.uint8)
+            read = self._entries.read(span, layer.name, layer.form, num_bytes, lambda n: self._host_bytes(n).numpy())
+            data = torch.frombuffer(read, dtype=torch.uint8)
         except FileNotFoundError:
             if not layer.is_draft:
                 raise
             data, num_bytes = torch.zeros(num_bytes, dtype=torch.uint8), 0  # worse drafts, and the same answers
         with self._blocks_of(begun):
-            layer.put(begun.job.tables[layer.group], max(span.first, begun.job.first), span.end, data.to(self._device))
+            on_device = data.to(self._device, non_blocking=True)
+            layer.put(begun.job.tables[layer.group], max(span.first, begun.job.first), span.end, on_device)
         return num_bytes
+
+    def _host_bytes(self, num_bytes: int) -> torch.Tensor:
+        """Torch reuses pinned buffers, which also spares each entry its page faults."""
+        return torch.empty(num_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
 
     def _entries_of(self, job: Job) -> list[tuple[Span, Layer]]:
         """Recurrent state comes last, so that a save that is cut short is no hit."""
@@ -192,9 +210,11 @@ class Transfers:
         with self._blocks_lock, torch.inference_mode(), self._stream or nullcontext():
             if begun.generation != self._generation:
                 raise Abandoned
-            yield
-            if self._stream:
-                self._stream.synchronize()
+            try:
+                yield
+            finally:
+                if self._stream:
+                    self._stream.synchronize()
 
     def _warn(self, message: str, *args: object) -> None:
         if time.monotonic() >= self._quiet_until.get(message, 0.0):

@@ -152,6 +152,8 @@ class StrataWorker(Worker, ABC):
             self._start_transfers(step)
             return self.transfers.report(output) if self.transfers and self.monitor else output
         self.monitor.step_began()
+        if self.transfers:
+            self.transfers.step_began()
         self.host_side.watch.check()
         output = self._execute(step)
         self._start_transfers(step)

@@ -8,6 +8,7 @@ import random
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -100,6 +101,19 @@ def test_neither_blocks_nor_drafts_change_what_is_restored(tmp_path, saver, rest
     assert agree(before, after)
     if restorer[2]:
         assert torch.equal(after.by_token(after.draft), before.by_token(before.draft) * bool(saver[2]))
+
+
+@pytest.mark.parametrize("is_stepping", [False, True])
+def test_a_save_rests_only_beside_steps(tmp_path, is_stepping, monkeypatch):
+    worker, rests = Worker(tmp_path).compute(1), []
+    clock = SimpleNamespace(monotonic=lambda: 1.0, thread_time=time.thread_time, sleep=rests.append)
+    monkeypatch.setattr("strata_vllm.conversations.transfers.time", clock)
+    if is_stepping:
+        worker.transfers.step_began()
+
+    worker.save(1)
+
+    assert len(rests) == len(files_in(tmp_path)) * is_stepping
 
 
 def test_blocks_that_memory_already_holds_are_left_alone(tmp_path):

@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support.conversations import error_with_wrong_state, long_cases, saving, spans_in
 from tests.support.serving import TOLERANCE
@@ -17,10 +18,21 @@ WORKER = () if HAS_GPU else ("--worker-cls", "tests.support.quick_flash_next.Qui
 FLAGS = ("--max-model-len", str(LENGTH + 100), *WORKER)
 
 
+def sparse_model(folder):
+    config, weights = folder / "config.json", folder / "model.safetensors"
+    shutil.copytree(tiny_drafted("qwen4exp").folder, folder)
+    changes = {"indexer_budget": BUDGET, "max_position_embeddings": 8192}
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    if HAS_GPU:  # or any half of so many tokens would give much the same answer
+        tensors = load_file(weights)
+        tensors["model.layers.3.self_attn.q_norm.weight"].mul_(3).add_(2)
+        tensors["model.layers.3.self_attn.o_proj.weight"].mul_(4)
+        save_file(tensors, weights, {"format": "pt"})
+    return folder
+
+
 def test_two_stages_with_drafts_restore_what_one_saved(tmp_path):
-    model = shutil.copytree(tiny_drafted("qwen4exp").folder, tmp_path / "model")
-    config = model / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"indexer_budget": BUDGET}))
+    model = sparse_model(tmp_path / "model")
     (case,) = long_cases(model, LENGTH)
     shared = SimpleNamespace(folder=tmp_path, model=model)
 
