@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -15,8 +16,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args([_with_dashes(word) for word in (sys.argv[1:] if argv is None else argv)])
     try:
         args.run(args)
+        sys.stdout.flush()
     except (StrataError, PlanError) as error:
         sys.exit(f"strata {args.command}: {error}")
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:
