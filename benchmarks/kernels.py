@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable
 
 import torch
+from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
 from strata_kernels import dense, grouping
 from strata_kernels.experts import ExpertPass, ExpertShape
@@ -20,6 +21,7 @@ from strata_vllm.memory.host import HostMemory
 HIDDEN, WIDTH, EXPERTS, TOP_K, VOCAB = 2560, 640, 512, 10, 248320
 EXPERT_TYPES = (("IQ3_XXS", "IQ4_NL"), ("IQ2_S", "Q2_0"), ("Q4_K", "Q5_1"))
 ROTATED_BYTES = 1 << 30  # many times any L2
+WINDOW_TOKENS, PREFILL_TOKENS = 4, 8192
 
 
 def seconds_each(run: Callable[[int], object], count: int) -> float:
@@ -74,6 +76,14 @@ def time_experts(weights: torch.Tensor, shape: ExpertShape, num_tokens: int) -> 
     return seconds_each(run, len(steps))
 
 
+def time_stock_experts(num_tokens: int) -> float:
+    """vLLM's fused MoE, on 5 GB of BF16 weights."""
+    shapes = (num_tokens, HIDDEN), (EXPERTS, 2 * WIDTH, HIDDEN), (EXPERTS, HIDDEN, WIDTH)
+    x, gate_and_up, down = (torch.randn(shape, dtype=torch.bfloat16, device="cuda").div_(32) for shape in shapes)
+    ids, weights = random_ids(num_tokens), torch.rand(num_tokens, TOP_K, device="cuda")
+    return seconds_each(lambda _: fused_experts(x, gate_and_up, down, weights, ids), 1)
+
+
 def make_cache(shape: ExpertShape, num_slots: int) -> tuple[Driver, HostMemory, ExpertCache]:
     driver = Driver(torch.device("cuda:0"))
     host = HostMemory(driver)
@@ -116,10 +126,15 @@ def main() -> None:
             share = qtype.num_bytes(rows * columns) / one / memory
             times = f"{one * 1e6:.1f} us, {share:.0%} of memory; 4 tokens {four * 1e6:.1f} us"
             print(f"dense {qtype.name} {rows}x{columns}: {times}")
+    stock = time_stock_experts(PREFILL_TOKENS)
+    distinct = statistics.mean(len(random_ids(WINDOW_TOKENS).unique()) for _ in range(256))
+    print(f"vLLM's BF16 experts: {PREFILL_TOKENS} tokens {stock * 1e6:.0f} us")
     for gate, down in EXPERT_TYPES:
         shape = ExpertShape(HIDDEN, WIDTH, BY_NAME[gate], BY_NAME[gate], BY_NAME[down])
-        each = (f"{n} tokens {time_experts(weights, shape, n) * 1e6:.0f} us" for n in (1, 4, 16, 256, 8192))
-        print(f"experts {gate} and {down}: {', '.join(each)}")
+        seconds = {n: time_experts(weights, shape, n) for n in (1, WINDOW_TOKENS, 16, 256, PREFILL_TOKENS)}
+        print(f"experts {gate} and {down}: {', '.join(f'{n} tokens {s * 1e6:.0f} us' for n, s in seconds.items())}")
+        share = distinct * shape.num_bytes / seconds[WINDOW_TOKENS] / memory
+        print(f"  a window at {share:.0%} of memory; prefill at {stock / seconds[PREFILL_TOKENS]:.0%} of vLLM's speed")
     cache = make_cache(shape, num_slots=TOP_K)[2]
     none, one, eight = (time_misses(cache, num_misses) for num_misses in (0, 1, 8))
     share = 8 * shape.num_bytes / eight / link
