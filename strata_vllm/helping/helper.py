@@ -116,7 +116,7 @@ class Helper:
     def start_fill(self, layer: int) -> None:
         self.stream.wait_stream(self._streams.current_stream())
         with self.on_card():
-            fills.fill(self._orders[layer], self.stage.store.table[layer, 1], self.shapes[layer].matrix_bytes)
+            self.bench.fill(self.shapes[layer], self._orders[layer], self.stage.store.table[layer, 1])
 
     def _watch_ram(self, layer: int) -> fills.RamWatch:
         """Prompts and other layers push experts out of RAM too, so only half of the layer's share is counted on."""

@@ -9,7 +9,7 @@ import torch
 from strata_kernels.experts import ExpertPass, ExpertShape
 from strata_kernels.formats import grid_of
 from strata_kernels.grouping import HIT_LANE, PairGroups, group_pairs, num_bins
-from strata_kernels.helping import parcels
+from strata_kernels.helping import fills, parcels
 from strata_kernels.helping.half_range import RescaledPass
 from strata_placement.helper_deal import PAIRS_PER_TILE, Kind
 from strata_vllm.experts.pools import PAGE_BYTES
@@ -51,6 +51,7 @@ class Workbench:
         num_pairs, num_bounds = sizes.piece_tokens * top_k, num_bins(num_experts) + 1
         self.range, self._buffers = _carve(
             driver,
+            job=(fills.JOB_SIZE, torch.int64),
             ids=(num_pairs, torch.int32),
             weights=(num_pairs, torch.float32),
             x=(sizes.piece_tokens * hidden, dtype),
@@ -88,6 +89,10 @@ class Workbench:
             else:
                 work.run_decode(self._buffers["lanes"], HIT_LANE.value)
             parcels.send(self.parcel, batch, first, work.outputs)
+
+    def fill(self, shape: ExpertShape, order: torch.Tensor, located: torch.Tensor) -> None:
+        """Likewise."""
+        fills.fill(order, located, shape.matrix_bytes, self._buffers["job"])
 
     def _pass(self, shape: ExpertShape, batch: parcels.Batch) -> ExpertPass:
         num_pairs = batch.ids.numel()

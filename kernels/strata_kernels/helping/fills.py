@@ -18,6 +18,7 @@ from strata_kernels.lookup import NEVER, WINDOW, History, Pool
 NUM_PROGRAMS = 32
 PIECE_BYTES = tl.constexpr(4096)  # of each of the three matrices
 ORDER_SIZE = 4  # int64: the expert, its slot's address, and the first and the end of its pieces
+JOB_SIZE = 8  # int64: an order, and then where its expert's matrices lie
 
 
 class RamWatch(NamedTuple):
@@ -104,24 +105,30 @@ def _order_fill(
 
 
 @triton.jit(do_not_specialize_on_alignment=["located"])
-def _fill(order: tl.tensor, located: tl.tensor, MATRIX_BYTES: tl.constexpr, EXPERTS: tl.constexpr) -> None:
+def _take_order(job: tl.tensor, order: tl.tensor, located: tl.tensor, EXPERTS: tl.constexpr) -> None:
+    """One warp reads it for all. Host memory is not cached, so each warp's read would cross the link by itself."""
+    at = tl.arange(0, 4)
+    fields = tl.load(order + at, volatile=True)
+    expert = tl.sum(tl.where(at == 0, fields, 0))
+    tl.store(job + at, fields)
+    tl.store(job + 4 + at, tl.load(located + at * EXPERTS + expert, (at < 3) & (expert >= 0), other=0, volatile=True))
+
+
+@triton.jit
+def _fill(job: tl.tensor, MATRIX_BYTES: tl.constexpr) -> None:
     WORDS: tl.constexpr = PIECE_BYTES // 4
-    expert, target = tl.load(order, volatile=True), tl.load(order + 1, volatile=True)
-    piece = tl.load(order + 2, volatile=True).to(tl.int32) + tl.program_id(0)
-    end = tl.load(order + 3, volatile=True).to(tl.int32)
-    if piece < end:
-        gate, up = tl.load(located + expert, volatile=True), tl.load(located + EXPERTS + expert, volatile=True)
-        down = tl.load(located + 2 * EXPERTS + expert, volatile=True)
-        while piece < end:
-            at = piece * WORDS + tl.arange(0, WORDS)
-            # All three loads are under way before the first store waits for one.
-            gates = tl.load(_words(gate) + at, at < MATRIX_BYTES[0] // 4)
-            ups = tl.load(_words(up) + at, at < MATRIX_BYTES[1] // 4)
-            downs = tl.load(_words(down) + at, at < MATRIX_BYTES[2] // 4)
-            tl.store(_words(target) + at, gates, at < MATRIX_BYTES[0] // 4)
-            tl.store(_words(target + MATRIX_BYTES[0]) + at, ups, at < MATRIX_BYTES[1] // 4)
-            tl.store(_words(target + MATRIX_BYTES[0] + MATRIX_BYTES[1]) + at, downs, at < MATRIX_BYTES[2] // 4)
-            piece += tl.num_programs(0)
+    target, gate, up, down = tl.load(job + 1), tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
+    piece, end = tl.load(job + 2).to(tl.int32) + tl.program_id(0), tl.load(job + 3).to(tl.int32)
+    while piece < end:
+        at = piece * WORDS + tl.arange(0, WORDS)
+        # All three loads are under way before the first store waits for one.
+        gates = tl.load(_words(gate) + at, at < MATRIX_BYTES[0] // 4)
+        ups = tl.load(_words(up) + at, at < MATRIX_BYTES[1] // 4)
+        downs = tl.load(_words(down) + at, at < MATRIX_BYTES[2] // 4)
+        tl.store(_words(target) + at, gates, at < MATRIX_BYTES[0] // 4)
+        tl.store(_words(target + MATRIX_BYTES[0]) + at, ups, at < MATRIX_BYTES[1] // 4)
+        tl.store(_words(target + MATRIX_BYTES[0] + MATRIX_BYTES[1]) + at, downs, at < MATRIX_BYTES[2] // 4)
+        piece += tl.num_programs(0)
 
 
 @triton.jit
@@ -142,6 +149,14 @@ def order_fill(layer: HelperLayer, order: torch.Tensor, top_k: int, ram: RamWatc
     )  # fmt: skip
 
 
-def fill(order: torch.Tensor, located: torch.Tensor, matrix_bytes: tuple[int, ...]) -> None:
-    """On the helper. `order` and `located`, the experts' int64 [3, experts] addresses, are mapped host memory."""
-    _fill[(min(NUM_PROGRAMS, num_pieces(matrix_bytes)),)](order, located, matrix_bytes, located.shape[1])
+def fill(
+    order: torch.Tensor, located: torch.Tensor, matrix_bytes: tuple[int, ...], job: torch.Tensor | None = None
+) -> None:
+    """On the helper. `order` and `located`, the experts' int64 [3, experts] addresses, are mapped host memory.
+
+    `job` is scratch in the helper's own memory. Without it, that is allocated.
+    """
+    if job is None:
+        job = order.new_empty(JOB_SIZE, device=torch.accelerator.current_accelerator(check_available=True))
+    _take_order[(1,)](job, order, located, located.shape[1], num_warps=1)
+    _fill[(min(NUM_PROGRAMS, num_pieces(matrix_bytes)),)](job, matrix_bytes)

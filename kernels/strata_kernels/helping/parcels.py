@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 LARGEST_HALF = tl.constexpr(65504.0)
+RECEIVING_WARPS = tl.constexpr(8)
 
 
 class Parcel(NamedTuple):
@@ -66,7 +67,8 @@ def _receive(
     TOP_K: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
-    token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(TOP_K))
+    # An element for every thread, or Triton would have each warp read the same pairs over the link.
+    token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, 32 * RECEIVING_WARPS)
     pairs, is_pair = token * TOP_K + choices, choices < TOP_K
     posted = first_token * TOP_K + pairs
     experts = tl.load(parcel.ids + posted, is_pair, other=-1, volatile=True)
@@ -115,7 +117,7 @@ def receive(parcel: Parcel, batch: Batch, first_token: int, first_slot: int, mat
     """On the helper. `first_slot` is the address of the pool that the slots are in."""
     _receive[(len(batch.x),)](
         parcel, batch, first_token, first_slot, matrix_bytes, batch.x.shape[1], batch.ids.shape[1],
-        batch.addresses.shape[1], num_warps=8,
+        batch.addresses.shape[1], num_warps=RECEIVING_WARPS.value,
     )  # fmt: skip
 
 
