@@ -1,6 +1,6 @@
 """vLLM gives each request a recurrent state for every draft that it might make. Those out of use need no memory."""
 
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -16,20 +16,22 @@ class SpareStates:
         managers = kv_cache_manager.coordinator.single_type_managers
         self._tables = [manager.req_to_blocks for manager in managers if isinstance(manager, MambaManager)]
         self._most = most
-        self._recent_lengths: deque[int] = deque(maxlen=MEMORY_STEPS)
+        # By size of batch, or a burst's first request would have all the others hold states for its longer window.
+        self._recent_lengths: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=MEMORY_STEPS))
         self._verified: dict[str, int] = {}  # by request, in its last step: the next resumes from one of those states
         self._spare: list[int] = []
 
     def after(self, step: SchedulerOutput, running: list[str]) -> tuple[list[int], list[int]]:
         """The blocks that need no memory in this step, and those that needed none before but do now."""
+        recent_lengths = self._recent_lengths[(len(running) - 1).bit_length()]
         if step.num_scheduled_tokens:
-            self._recent_lengths.append(step.num_spec_tokens_to_schedule)
+            recent_lengths.append(step.num_spec_tokens_to_schedule)
         before = self._verified
         self._verified = {name: before.get(name, 0) for name in running}
         self._verified |= {
             name: len(step.scheduled_spec_decode_tokens.get(name, ())) for name in step.num_scheduled_tokens
         }
-        lately = max(self._recent_lengths, default=0)
+        lately = max(recent_lengths, default=0)
         spare = [
             block.block_id
             for name, verified in self._verified.items()
