@@ -116,7 +116,8 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     weights = torch.randint(256, (ROTATED_BYTES,), dtype=torch.uint8, device="cuda")
     other, pinned = torch.empty_like(weights), torch.empty(ROTATED_BYTES // 4, dtype=torch.uint8, pin_memory=True)
-    memory = 2 * len(weights) / seconds_each(lambda _: other.copy_(weights), 4)
+    source, target = weights.view(torch.int32), other.view(torch.int32)
+    memory = 2 * len(weights) / seconds_each(lambda _: torch.neg(source, out=target), 4)  # a graph's copies are slower
     link = len(pinned) / seconds_each(lambda _: other[: len(pinned)].copy_(pinned, non_blocking=True), 2)
     print(f"{torch.cuda.get_device_name()}: memory {memory / 1e9:.0f} GB/s, link {link / 1e9:.1f} GB/s")
 

@@ -63,7 +63,9 @@ class Run(NamedTuple):
 RUNS = (
     Run("iq3_s", "12GiB", "0", 2889),
     Run("iq3_s", "16GiB", "0", 4985),
-    Run("iq3_s", "24GiB", "0", 9179, 125.6, 9884),
+    Run("iq3_s", "24GiB", "0", 9179),
+    Run("iq3_s", "12GiB", "auto", None, 91.5, 7533),
+    Run("iq3_s", "24GiB", "auto", None, 120.5, 9176),
     Run("q4_k_xl", "12GiB", "0", None, 46.9, 4213),
     Run("q4_k_xl", "12GiB", "auto", None, 58.2, 4193),
 )

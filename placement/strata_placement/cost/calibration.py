@@ -31,22 +31,23 @@ ACCEPTANCE = 0.72  # of each draft token; published: from 53% on prose to 85% on
 LONG_PAIRS_PER_EXPERT = 16  # from which a chunk streams every absent expert
 NEARLY_RESIDENT = 0.9  # assumed: the share that every stage must hold before a chunk is shortened for overlap
 
-# A card. Fitted to 125.6 tok/s of decode and 9,884 of prefill.
+# A card. Fitted to iq3_s at 24 GiB.
 LAYER_SECONDS = 98e-6  # of small kernels in a decode graph, whatever the bandwidth
 VRAM_EFFICIENCY = 0.65  # of the rated bandwidth, on packed weights
 PROMPT_LAYER_SECONDS = 3e-3  # to launch a layer with no graph; fitted to the first token of a short prompt
+DRAFT_PROMPT_SECONDS = 0.08  # fitted: for each request, pages move to the drafts' states and buffers
 UNHIDDEN_SHARE = 0.25  # of the shorter of streaming and computing, which the longer fails to hide
 LINK_EFFICIENCY = 46 / 53  # measured: a kernel that reads pinned RAM, against the copy engine
 DRAFT_PASS_SECONDS = 300e-6  # fitted to stock vLLM, whose step takes 7.0 ms, or 9.6 ms with 3 drafts
 REFETCHED_SHARE = 0.5  # assumed: of the slots lent to a prompt, those whose experts are wanted again
 
-# The CPU lane. Measured on Q4_K experts: 83 us each on 14 threads, after 82 us a layer.
+# The CPU lane. Measured on 14 threads: 83 us for a Q4_K expert with AVX2, after 40 us a layer. AVX-512 is not priced.
 CPU_WEIGHTS_PER_SECOND = 4.2e9  # on each thread
-CPU_LAYER_SECONDS = 82e-6
+CPU_LAYER_SECONDS = 40e-6
 RAM_EFFICIENCY = 0.7  # assumed: the most of RAM's bandwidth that the lane reaches
 MOST_THREADS, BUSY_CORES = 32, 2  # the engine and the API server keep a core each
 
-# Between cards. No run has had two yet.
+# Between cards. No run has had two physical ones.
 HANDOFF_SECONDS = 200e-6  # assumed: one process wakes the next, which launches its graph
 HELPER_LAYER_SECONDS = 6e-6  # what each helper costs its stage; assumed, at twice the measured cost of an idle mailbox
 HELPER_LATENCY_SECONDS = 30e-6  # assumed: until a helper starts on its work

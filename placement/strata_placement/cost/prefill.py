@@ -47,6 +47,7 @@ class Prefill:
         from_ram = (self.lanes.link * stages.link_rate).sum(axis=1) / (problem.host.ram_gbps * 1e9)
         pace = np.maximum(self.chunk_seconds.max(axis=1), np.maximum(from_ram, self.lanes.disk.sum(axis=1)))
         self.seconds = self.chunk_seconds.sum(axis=1) + (num_chunks[:, 0] - 1) * pace
+        self.seconds += (stages.layouts.drafts[:, 0] > 0) * calibration.DRAFT_PROMPT_SECONDS
         lent = (memory.held - held) * stages.expert_bytes
         self.refill_seconds = (calibration.REFETCHED_SHARE * lent / stages.link_rate).max(axis=1)
 
