@@ -21,7 +21,7 @@ NUM_CONNECTIONS = 8
 
 def open_headers(model: str, scratch: Path, wants_draft: bool) -> Checkpoint:
     """The checkpoint's files may be sparse stand-ins in the empty folder `scratch`, so its weights must not be read."""
-    match = locate._HUB_NAME.fullmatch(model)
+    match = locate.HUB_NAME.fullmatch(model)
     if not match or os.path.exists(model) or (not match["quant"] and model.lower().endswith(".gguf")):
         return locate.open_checkpoint(model)
     repository = _Headers(match["repo"], None, None, None, scratch / match["repo"])

@@ -1,7 +1,6 @@
 """A checkpoint's tensors, summed by layer for the planner."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -13,8 +12,6 @@ from strata_vllm.gguf import LayerExperts, Weight
 
 Part = tuple[str, Weights]  # under its Hugging Face name
 
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
-
 
 def describe_model(checkpoint: Checkpoint) -> Model:
     """With the checkpoint's draft, if it has one."""
@@ -23,9 +20,9 @@ def describe_model(checkpoint: Checkpoint) -> Model:
     by_layer: dict[int, list[Part]] = defaultdict(list)
     embedding = head = Weights()
     for name, weights in parts:
-        if safetensors_folder._NOT_IN_VRAM.search(name):
+        if safetensors_folder.NOT_IN_VRAM.search(name):
             continue
-        if match := _LAYER.search(name):
+        if match := safetensors_folder.LAYER.search(name):
             by_layer[int(match[1])].append((name, weights))
         elif name.endswith("embed_tokens.weight"):
             embedding = weights
@@ -46,7 +43,7 @@ def describe_model(checkpoint: Checkpoint) -> Model:
 def _layer(parts: Iterable[Part]) -> Layer:
     dense = experts = Weights()
     for name, weights in parts:
-        if safetensors_folder._EXPERT.search(name):
+        if safetensors_folder.EXPERT.search(name):
             experts += weights
         else:
             dense += weights
@@ -55,7 +52,7 @@ def _layer(parts: Iterable[Part]) -> Layer:
 
 def _parts(checkpoint: Checkpoint) -> Iterator[Part]:
     if not checkpoint.gguf:
-        counts = safetensors_folder._read_sizes(checkpoint.path)
+        counts = safetensors_folder.read_sizes(checkpoint.path)
         yield from ((name, Weights(2 * count, count)) for name, count in counts.items())  # loaded as 16-bit
         return
     yield from map(_dense_part, checkpoint.gguf.dense.items())

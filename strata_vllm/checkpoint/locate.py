@@ -13,7 +13,7 @@ from strata_vllm.gguf import open_gguf
 from strata_vllm.gguf.draft import DRAFT_ARCHITECTURES
 from strata_vllm.gguf.quoting import quote_all
 
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>.+))?")
+HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>.+))?")
 
 
 def open_checkpoint(
@@ -33,7 +33,7 @@ def open_checkpoint(
             return _open_file(path)
     except OSError as error:
         raise StrataError(f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions.") from error
-    match = _HUB_NAME.fullmatch(model)
+    match = HUB_NAME.fullmatch(model)
     if not match or (not match["quant"] and model.lower().endswith(".gguf")):
         raise StrataError(
             f"There is no file or folder {model!r}. Give a .gguf file, a model's folder, "

@@ -19,9 +19,9 @@ _INDEX = "model.safetensors.index.json"
 _BYTES_PER_WEIGHT = 2  # F32 files are loaded as 16-bit too
 _UNQUANTIZED = ("BF16", "F16", "F32", "I64")  # the last for buffers
 
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
-_EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(?:input|output)_linear\.")
-_NOT_IN_VRAM = re.compile(r"(?:^|\.)(?:mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|ple_embedding)\.")
+LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
+EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(?:input|output)_linear\.")
+NOT_IN_VRAM = re.compile(r"(?:^|\.)(?:mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|ple_embedding)\.")
 _DRAFT_TYPES = ("qwen4_exp_text", "qwen3_5_moe_text")
 # The field with the experts' width, for the models that have three such matrices per expert.
 _WIDTH_FIELDS = {
@@ -34,16 +34,16 @@ _WIDTH_FIELDS = {
 
 def describe_safetensors(folder: Path) -> Checkpoint:
     config = read_config(folder, folder)
-    sizes = _read_sizes(folder)
+    sizes = read_sizes(folder)
     is_tied = config.get("tie_word_embeddings", not any("lm_head." in name for name in sizes))
     skipped = "lm_head.weight" if is_tied else "embed_tokens.weight"
     experts: Counter[int] = Counter()
     num_dense = 0
     for name, size in sizes.items():
-        layer = int(match[1]) if (match := _LAYER.search(name)) else -1
-        if _NOT_IN_VRAM.search(name) or name.endswith(skipped) or layer >= config["num_hidden_layers"]:
+        layer = int(match[1]) if (match := LAYER.search(name)) else -1
+        if NOT_IN_VRAM.search(name) or name.endswith(skipped) or layer >= config["num_hidden_layers"]:
             continue  # some models number their MTP block as one more layer
-        if _EXPERT.search(name):
+        if EXPERT.search(name):
             experts[layer] += size
         else:
             num_dense += size
@@ -60,9 +60,9 @@ def describe_safetensors(folder: Path) -> Checkpoint:
 
 def describe_safetensors_draft(checkpoint: Checkpoint) -> Draft | None:
     """None unless the model has exactly one MTP layer, with experts."""
-    sizes = {name: size for name, size in _read_sizes(checkpoint.path).items() if name.startswith("mtp.")}
-    layers = {match[1] for name in sizes if (match := _LAYER.search(name))}
-    experts = sum(size for name, size in sizes.items() if _EXPERT.search(name))
+    sizes = {name: size for name, size in read_sizes(checkpoint.path).items() if name.startswith("mtp.")}
+    layers = {match[1] for name in sizes if (match := LAYER.search(name))}
+    experts = sum(size for name, size in sizes.items() if EXPERT.search(name))
     if checkpoint.config.get("model_type") not in _DRAFT_TYPES or layers != {"0"} or not experts:
         return None
     dense = sum(sizes.values()) - experts
@@ -86,7 +86,7 @@ def _weight_map(folder: Path) -> dict[str, str]:
     return files
 
 
-def _read_sizes(folder: Path) -> dict[str, int]:
+def read_sizes(folder: Path) -> dict[str, int]:
     """The number of weights in each tensor."""
     names = [path.name for path in folder.iterdir() if path.is_file()]
     sizes: dict[str, int] = {}
@@ -105,7 +105,7 @@ def _read_header(path: Path) -> dict[str, int]:
         raise StrataError(f"{path} is truncated or unreadable: {quote(str(error))}. {DOWNLOAD_AGAIN}") from error
     for name, tensor in slices.items():
         # Small integer tables, such as a hash router's, are not quantized weights.
-        if tensor.get_dtype() not in _UNQUANTIZED and (name.endswith("weight") or _EXPERT.search(name)):
+        if tensor.get_dtype() not in _UNQUANTIZED and (name.endswith("weight") or EXPERT.search(name)):
             raise StrataError(
                 f"{path} is quantized in a format that Strata lacks: tensor {quote(name)} is {tensor.get_dtype()}. "
                 f"{USE_UNQUANTIZED}"

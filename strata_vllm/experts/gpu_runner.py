@@ -12,6 +12,7 @@ from strata_kernels.fetch import fetch
 from strata_kernels.formats import grid_of
 from strata_kernels.grouping import CPU_LANE, HIT_LANE, MISS_LANE, CpuShare, combine, group_pairs
 from strata_kernels.lookup import Mode
+from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT as LONG_PAIRS_PER_EXPERT
 from strata_placement.helper_deal import Kind
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.host_lane import HostLane
@@ -21,8 +22,6 @@ from strata_vllm.helping.crew import Crew, Shares
 from strata_vllm.helping.helper import Helper, Step
 from strata_vllm.memory.driver import Driver
 
-# From this many pairs per expert, a chunk routes to nearly all of them, and there is no point in waiting to see which.
-LONG_PAIRS_PER_EXPERT = 16
 LANES = ("link", "cpu", "disk")
 
 

@@ -6,6 +6,7 @@ import torch
 from vllm.logger import init_logger
 
 from strata_kernels.cpu_team import CpuTeam
+from strata_placement.cards import OLDEST_WITH_BFLOAT16 as OLDEST_WITH_BFLOAT16
 from strata_placement.helper_deal import Kind
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
@@ -22,7 +23,6 @@ logger = init_logger(f"vllm.{__name__}")
 
 PIECE_TOKENS = 1024
 MOST_TOKENS = 16384  # by then, a chunk's activations and sums outweigh the experts that a helper would save
-OLDEST_WITH_BFLOAT16 = (8, 0)
 
 
 def sizes_for(top_k: int, max_decode_tokens: int, largest_chunk: int) -> Sizes:

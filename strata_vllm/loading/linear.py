@@ -9,8 +9,9 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from strata_kernels import dense, reference
 from strata_kernels.formats import grid_of
 from strata_vllm.gguf import GgufModel, Weight
+from strata_vllm.gguf.dense import EMBEDDING as EMBEDDING
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HEAD = "lm_head.weight"
 
 
 def head_sources(gguf: GgufModel) -> dict[str, Weight]:

@@ -7,9 +7,11 @@ from typing import Any
 from strata_kernels import ggml
 from strata_kernels.quant_types import F16
 from strata_placement import estimates
+from strata_placement.cards import OLDEST_WITH_BFLOAT16
+from strata_placement.cost.calibration import ENGINE_RAM
 from strata_placement.ledger import RUNTIME_BYTES, SLACK_BYTES, SMALLEST_CHUNK, Ledger
 from strata_placement.model import needs_bfloat16
-from strata_placement.sizes import GIB, MIB, format_size
+from strata_placement.sizes import MIB, format_size
 from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.checkpoint.hf_config import expert_layers, num_experts
 from strata_vllm.errors import StrataError
@@ -19,7 +21,6 @@ from strata_vllm.memory.cards import Card, is_named, visible_cards
 from strata_vllm.options.settings import Settings
 
 SHORTEST_CONTEXT = 4096
-_ENGINE_RAM = 3 * GIB
 
 
 def offered_cards(settings: Settings) -> list[Card]:
@@ -30,7 +31,8 @@ def offered_cards(settings: Settings) -> list[Card]:
 
 def choose_card(settings: Settings) -> Card | None:
     """The one to serve from if there is no plan."""
-    return max(offered_cards(settings), key=lambda card: (card.capability >= (8, 0), card.total_bytes), default=None)
+    cards = offered_cards(settings)
+    return max(cards, key=lambda card: (card.capability >= OLDEST_WITH_BFLOAT16, card.total_bytes), default=None)
 
 
 def check_unplanned(settings: Settings, card: Card | None) -> None:
@@ -62,7 +64,7 @@ def check_dtype(args: Any) -> None:
 
 def check_card(card: Card, checkpoint: Checkpoint, settings: Settings, args: Any) -> None:
     check_dtype(args)
-    if card.capability < (8, 0) and needs_bfloat16(checkpoint.config):
+    if card.capability < OLDEST_WITH_BFLOAT16 and needs_bfloat16(checkpoint.config):
         raise StrataError(f"{card} lacks bfloat16, which this model needs. Use an RTX 30 card or newer.")
 
     num_tokens = args.max_model_len if (args.max_model_len or 0) > 0 else SHORTEST_CONTEXT
@@ -96,10 +98,10 @@ def check_host(checkpoint: Checkpoint, settings: Settings, has_gpu: bool) -> Non
         )
     is_free = checkpoint.gguf and machine.is_in_ram(checkpoint.gguf.paths)
     wanted, available = min(settings.ram or least, checkpoint.expert_bytes), machine.available_ram()
-    if wanted + _ENGINE_RAM > available and not (is_free and wanted == checkpoint.expert_bytes):
+    if wanted + ENGINE_RAM > available and not (is_free and wanted == checkpoint.expert_bytes):
         fix = "Lower --strata-ram, or leave it out." if settings.ram else "Close other programs."
         raise StrataError(
-            f"Experts need {format_size(wanted)} of RAM and the engine about {format_size(_ENGINE_RAM)}, "
+            f"Experts need {format_size(wanted)} of RAM and the engine about {format_size(ENGINE_RAM)}, "
             f"but {format_size(available)} is available. {fix}"
         )
     if (settings.cpu_threads or 0) > machine.allowed_threads():

@@ -2,12 +2,11 @@
 
 import psutil
 
-from strata_placement.sizes import GIB
+from strata_placement.cost.calibration import BUSY_CORES, RAM_MARGIN, RAM_MARGIN_SHARE
+from strata_placement.cost.calibration import MOST_THREADS as MOST_THREADS
 from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.memory import machine
 from strata_vllm.options.settings import Settings
-
-MOST_THREADS = 32  # an expert has too few rows for more
 
 
 def ram_budget(checkpoint: Checkpoint, settings: Settings, other_bytes: int = 0) -> int | None:
@@ -24,9 +23,9 @@ def ram_budget(checkpoint: Checkpoint, settings: Settings, other_bytes: int = 0)
 
 def spare_ram() -> int:
     """With a margin: pinned pages can be neither swapped nor dropped, and the engine has yet to grow."""
-    return machine.available_ram() - max(3 * GIB, psutil.virtual_memory().total // 20)
+    return machine.available_ram() - max(RAM_MARGIN, int(psutil.virtual_memory().total * RAM_MARGIN_SHARE))
 
 
 def default_threads(has_gpu: bool) -> int:
     """Beside a GPU, the engine and the API server keep a core each, since the lane's threads spin."""
-    return min(MOST_THREADS, max(1, machine.allowed_threads() - 2 * has_gpu))
+    return min(MOST_THREADS, max(1, machine.allowed_threads() - BUSY_CORES * has_gpu))

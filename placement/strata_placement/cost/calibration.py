@@ -28,7 +28,8 @@ MISS_CURVE = ((0.065, 0.5), (0.183, 0.2), (0.289, 0.11), (0.407, 0.062), (0.65, 
 CURVE_SPARSITY = 512 / 10  # experts for each one used, in the model of that curve
 WINDOW_EXPONENT = 0.8  # published: 2, 3 and 4 tokens miss 1.75, 2.4 and 3.05 times what one does
 ACCEPTANCE = 0.72  # of each draft token; published: from 53% on prose to 85% on JSON
-LONG_PAIRS_PER_EXPERT = 16  # from which a chunk streams every absent expert
+# From this many pairs per expert, a chunk routes to nearly all of them, and there is no point in waiting to see which.
+LONG_PAIRS_PER_EXPERT = 16
 NEARLY_RESIDENT = 0.9  # assumed: the share that every stage must hold before a chunk is shortened for overlap
 
 # A card. Fitted to iq3_s at 24 GiB.
@@ -45,7 +46,8 @@ REFETCHED_SHARE = 0.5  # assumed: of the slots lent to a prompt, those whose exp
 CPU_WEIGHTS_PER_SECOND = 4.2e9  # on each thread
 CPU_LAYER_SECONDS = 40e-6
 RAM_EFFICIENCY = 0.7  # assumed: the most of RAM's bandwidth that the lane reaches
-MOST_THREADS, BUSY_CORES = 32, 2  # the engine and the API server keep a core each
+MOST_THREADS = 32  # an expert has too few rows for more
+BUSY_CORES = 2  # the engine and the API server keep one each
 
 # Between cards. No run has had two physical ones.
 HANDOFF_SECONDS = 200e-6  # assumed: one process wakes the next, which launches its graph
