@@ -22,6 +22,7 @@ class Run:
     report: Report
     start_seconds: float | None = None  # to the first answer
     vram_bytes: int | None = None  # the most that it took
+    version: Literal[1] = 1  # of its line in the file
 
 
 _RUN = TypeAdapter(Run)
@@ -36,7 +37,7 @@ def read_runs(path: Path) -> list[Run]:
     try:
         return [_RUN.validate_json(line) for line in path.read_bytes().splitlines() if line.strip()]
     except ValidationError as error:
-        raise ValueError(f"{path} has a line that is not a run. Remove it, or name another file.") from error
+        raise ValueError(f"{path} has a line that is no run of version 1. Remove it, or name another file.") from error
 
 
 def best_figures(runs: Sequence[Run], cap_bytes: int | None) -> dict[Row, dict[str, float]]:

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import compare
 from benchmarks.endpoint import TimedCompletion
-from benchmarks.results import Run, format_tables, read_runs
+from benchmarks.results import Run, append_run, format_tables, read_runs
 from benchmarks.speed import Report
 from benchmarks.workload import make_workload
 from strata_placement.sizes import GIB
@@ -37,6 +37,18 @@ def test_servers_are_started_measured_and_kept_though_one_fails(tmp_path, monkey
     assert ours.vram_bytes == 3 * GIB and "Over its cap of 2,048 MiB: ours" in output.out
     assert "word 2 of the reply is 'oops'" in stumbling.report.missteps[0] and "bad replies: peer" in output.out
     assert compare.main(["--results", str(results)]) == 0 and capsys.readouterr().out in output.out
+
+
+def test_a_line_with_no_version_is_read_and_one_of_a_later_version_is_refused(tmp_path):
+    run, results = Run("ours", "", GIB, REPORT), tmp_path / "runs.jsonl"
+    append_run(results, run)
+    line = results.read_text()
+
+    results.write_text(line.replace(',"version":1', ""))
+    assert read_runs(results) == [run]
+    results.write_text(line.replace('"version":1', '"version":2'))
+    with pytest.raises(ValueError, match="no run of version 1"):
+        read_runs(results)
 
 
 def test_a_ratio_is_to_the_best_sound_run_of_the_others_under_the_same_cap():
