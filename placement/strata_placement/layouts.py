@@ -37,6 +37,10 @@ class Layouts(NamedTuple):
     def take(self, rows: Any) -> "Layouts":
         return Layouts(*(field[rows] for field in self))
 
+    def by_column(self) -> "Layouts":
+        """The same, stored so that numpy's inner loops run along the many rows and not the few stages."""
+        return Layouts(*map(np.asfortranarray, self))
+
 
 def members(card_set: int) -> list[int]:
     return [card for card in range(int(card_set).bit_length()) if card_set >> card & 1]

@@ -56,10 +56,9 @@ def choose_chunk(cost: PromptCost, lendable: int, largest: int) -> int:
 
 def longest_chunks(fixed: Any, per_token: Any, lendable: Any) -> np.ndarray:
     """`choose_chunk` with no upper limit, on numbers or arrays."""
-    with_all, with_most = (lendable - fixed) // per_token, (lendable * 3 // 4 - fixed) // per_token
-    tokens = np.maximum(with_most, np.minimum(WORTHWHILE_CHUNK, with_all))
-    step = np.where(tokens >= 1024, 1024, SMALLEST_CHUNK)
-    return np.maximum(SMALLEST_CHUNK, tokens // step * step)
+    num_bytes = np.maximum(lendable * 3 // 4 - fixed, np.minimum(WORTHWHILE_CHUNK * per_token, lendable - fixed))
+    step = np.where(num_bytes >= 1024 * per_token, 1024, SMALLEST_CHUNK)
+    return np.maximum(SMALLEST_CHUNK, num_bytes // (step * per_token) * step)
 
 
 def conversation_limit(room: int, cost: PromptCost) -> int:

@@ -10,7 +10,7 @@ class Stages:
     def __init__(self, tables: Tables, layouts: Layouts) -> None:
         self.tables, self.layouts, self.problem = tables, layouts, tables.problem
         self.is_last = np.arange(layouts.num_stages) == layouts.num_stages - 1
-        self.has_draft = self.is_last & (layouts.drafts > 0)
+        self.has_draft = np.logical_and(self.is_last, layouts.drafts > 0, order="F")  # see Layouts.by_column
         self.first, self.end = layouts.bounds[:, :-1], layouts.bounds[:, 1:] + self.has_draft  # with the draft block
         self._edges = np.concatenate([self.first, self.end[:, -1:]], axis=1)
 

@@ -22,7 +22,7 @@ def descend(tables: Tables, layouts: Layouts, rows: np.ndarray) -> np.ndarray:
     for _ in range(MOST_MOVES):
         if not len(rows):
             break
-        origins, moved = neighbours(tables.problem, layouts.take(rows))
+        origins, moved = neighbours(tables.problem, layouts.take(rows).by_column())
         moved_scores = score(tables, moved)
         best = best_of_each(origins, moved_scores)
         best = best[moved_scores[best] < scores[rows[origins[best]]]]
