@@ -51,7 +51,7 @@ def _transfers(problem: Problem, layouts: Layouts) -> Iterator[Move]:
     counts = (1, 2, 4, 8) if layouts.num_stages <= FEW_STAGES else (1, 3)
     for before, after in itertools.combinations(range(layouts.num_stages), 2):
         for shift in (*counts, *(-count for count in counts)):
-            bounds = np.copy(layouts.bounds)
+            bounds = layouts.bounds.copy(order="F")
             bounds[:, before + 1 : after + 1] += shift
             yield _is_valid(bounds), layouts._replace(bounds=bounds)
 
@@ -59,7 +59,7 @@ def _transfers(problem: Problem, layouts: Layouts) -> Iterator[Move]:
 def _swaps(problem: Problem, layouts: Layouts) -> Iterator[Move]:
     """Two stages change places, with their helpers and, unless the split is given, their numbers of layers."""
     for one, other in itertools.combinations(range(layouts.num_stages), 2):
-        order, bounds = np.arange(layouts.num_stages), np.copy(layouts.bounds)
+        order, bounds = np.arange(layouts.num_stages), layouts.bounds.copy(order="F")
         order[[one, other]] = other, one
         if not problem.options.split:
             bounds[:, 1:] = np.diff(bounds)[:, order].cumsum(axis=1)
@@ -68,4 +68,4 @@ def _swaps(problem: Problem, layouts: Layouts) -> Iterator[Move]:
 
 
 def _is_valid(bounds: np.ndarray) -> np.ndarray:
-    return (bounds[:, 1:] > bounds[:, :-1]).all(axis=1)
+    return np.asarray((bounds[:, 1:] > bounds[:, :-1]).all(axis=1))
