@@ -13,6 +13,11 @@ AVOIDABLE_SHARE = 0.5  # of a draft's cost: a dropped one needs no experts, but 
 FULL_WINDOW_PERIOD = 8  # one step in so many drops no doubtful draft, to learn how those fare
 
 
+def batch_class(num_requests: int) -> int:
+    """One for each of 1, 2, up to 4, up to 8 ... requests: graphs come in powers of two as well."""
+    return (num_requests - 1).bit_length()
+
+
 class DraftWindow:
     """Keeps to the best length for each size of batch, and now and then tries a neighbour for a few steps."""
 
@@ -44,7 +49,7 @@ class DraftWindow:
             batch.observe(len(verdicts), verdicts[0].length, seconds, self._acceptance.tokens_per_step())
 
     def _batch(self, num_requests: int) -> "_Batch":
-        size = (num_requests - 1).bit_length()  # graphs come in powers of two as well
+        size = batch_class(num_requests)
         if size not in self._batches:
             # The more requests there are, the less of a step is shared, and the more a draft adds.
             self._batches[size] = _Batch(StepCosts(self._most, guessed_slope=min(0.35 + 0.08 * size, 0.7)))

@@ -6,6 +6,8 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
+from strata_placement.draft_window import batch_class
+
 MEMORY_STEPS = 32  # for which a length keeps its states: moving pages stalls the card
 
 
@@ -23,7 +25,7 @@ class SpareStates:
 
     def after(self, step: SchedulerOutput, running: list[str]) -> tuple[list[int], list[int]]:
         """The blocks that need no memory in this step, and those that needed none before but do now."""
-        recent_lengths = self._recent_lengths[(len(running) - 1).bit_length()]
+        recent_lengths = self._recent_lengths[batch_class(len(running))]
         if step.num_scheduled_tokens:
             recent_lengths.append(step.num_spec_tokens_to_schedule)
         before = self._verified
