@@ -23,6 +23,15 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.te
 
 
 @triton.jit
+def count_bits(byte: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        count = ((spread_bits(byte) + spread_bits(byte >> 4)) * 0x01010101) >> 24
+    else:
+        count = tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [byte], tl.uint32, is_pure=True, pack=1)
+    return count
+
+
+@triton.jit
 def load_byte(base: tl.tensor, at: tl.tensor) -> tl.tensor:
     # Triton would merge neighbouring units' bytes into one thread's load, and then shuffle everything to match.
     return tl.load(tl.max_contiguous(base + at, [1, 1])).to(tl.uint32)

@@ -6,12 +6,34 @@
 import triton
 import triton.language as tl
 
-from strata_kernels.formats.bits import four, half_of, load_byte, load_half, load_short, load_words, spread_bits
+from strata_kernels.formats.bits import (
+    count_bits,
+    four,
+    half_of,
+    load_byte,
+    load_half,
+    load_short,
+    load_words,
+    permute_bytes,
+    spread_bits,
+)
 
 
 @triton.jit
 def _byte(words: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
-    return (words[INDEX // 4] >> 8 * (INDEX % 4)) & 255
+    return permute_bytes(words[INDEX // 4], 0, 0x4440 + INDEX % 4)
+
+
+@triton.jit
+def _four_codes(grid: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Typed, so that the address takes one instruction."""
+    return tl.load(grid.to(tl.pointer_type(tl.uint32)) + index)
+
+
+@triton.jit
+def _eight_codes(grid: tl.tensor, index: tl.tensor) -> tl.tuple:
+    pair = tl.load(grid.to(tl.pointer_type(tl.uint64)) + index)
+    return pair.to(tl.uint32), (pair >> 32).to(tl.uint32)
 
 
 @triton.jit
@@ -23,10 +45,9 @@ def _signed(points: tl.tuple, signs: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _even_signs(bits: tl.tensor) -> tl.tensor:
-    """Seven stored signs, and an eighth that makes their count even."""
+    """Seven stored signs, and an eighth that makes their count even. Higher bits mean nothing."""
     bits &= 127
-    parity = bits ^ (bits >> 4)
-    return bits | (((0x6996 >> (parity & 15)) & 1).to(tl.uint32) << 7)
+    return bits + (count_bits(bits) << 7)
 
 
 @triton.jit
@@ -42,7 +63,7 @@ def iq2_xxs(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor)
     words = load_words(base, block + 2 + 8 * unit, 2, 2)
     codes = ()
     for j in tl.static_range(4):
-        codes += _signed(load_words(grid, 8 * _byte(words, j), 2, 8), _even_signs(words[1] >> 7 * j))
+        codes += _signed(_eight_codes(grid, _byte(words, j)), _even_signs(words[1] >> 7 * j))
     return codes, four(load_half(base, block) * 0.125 * (2 * (words[1] >> 28) + 1).to(tl.float32)), ()
 
 
@@ -53,7 +74,7 @@ def iq2_xs(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) 
     codes = ()
     for j in tl.static_range(4):
         short = words[j // 2] >> 16 * (j % 2)
-        codes += _signed(load_words(grid, 8 * (short & 511), 2, 8), _even_signs(short >> 9))
+        codes += _signed(_eight_codes(grid, short & 511), _even_signs(short >> 9))
     return codes, _scale_per_16(load_half(base, block), load_byte(base, block + 66 + unit)), ()
 
 
@@ -66,7 +87,7 @@ def iq2_s(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -
     codes = ()
     for j in tl.static_range(4):
         index = _byte(low, j) | (((high >> 2 * j) & 3) << 8)
-        codes += _signed(load_words(grid, 8 * index, 2, 8), signs[0] >> 8 * j)
+        codes += _signed(_eight_codes(grid, index), signs[0] >> 8 * j)
     return codes, _scale_per_16(load_half(base, block), load_byte(base, block + 74 + unit)), ()
 
 
@@ -79,7 +100,7 @@ def iq3_xxs(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor)
     for j in tl.static_range(4):
         points = ()
         for i in tl.static_range(2 * j, 2 * j + 2):
-            points += load_words(grid, 4 * _byte(indices, i), 1, 4)
+            points += (_four_codes(grid, _byte(indices, i)),)
         codes += _signed(points, _even_signs(rest >> 7 * j))
     return codes, four(load_half(base, block) * 0.25 * (2 * (rest >> 28) + 1).to(tl.float32)), ()
 
@@ -94,7 +115,7 @@ def iq3_s(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -
     for j in tl.static_range(4):
         points = ()
         for i in tl.static_range(2 * j, 2 * j + 2):
-            points += load_words(grid, 4 * (_byte(low, i) | (((high >> i) & 1) << 8)), 1, 4)
+            points += (_four_codes(grid, _byte(low, i) | (((high >> i) & 1) << 8)),)
         codes += _signed(points, signs[0] >> 8 * j)
     scale = (load_byte(base, block + 106 + unit // 2) >> 4 * (unit % 2)) & 15
     return codes, four(load_half(base, block) * (2 * scale + 1).to(tl.float32)), ()
@@ -103,7 +124,7 @@ def iq3_s(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -
 @triton.jit
 def _shifted_point(grid: tl.tensor, index: tl.tensor, downwards: tl.tensor) -> tl.tuple:
     """An IQ1 point moved by an eighth, up or down."""
-    points = load_words(grid, 8 * index, 2, 8)
+    points = _eight_codes(grid, index)
     shift = ((downwards & 1) ^ 1) * 0x02020202
     return points[0] + shift, points[1] + shift
 
