@@ -12,7 +12,8 @@ from strata_kernels.quant_types import QuantType
 from strata_kernels.tiles import expand_tile, multiply_rows, units_per_tile
 from strata_kernels.window import ROWS, VECTORS, Split, eighth_of_thread, multiply_window
 
-MAX_MATVEC_TOKENS = 16  # beyond this, expanding the weights once for cuBLAS costs less
+MAX_MATVEC_TOKENS, MAX_WINDOW_TOKENS = 16, 64  # beyond these, expanding the weights once for cuBLAS costs less
+MOST_GROUPS = 2  # of vectors, in one program
 EXPANDED_BYTES = 48 << 20  # the most that is held expanded at a time
 
 
@@ -147,28 +148,31 @@ def _window(
     SPLIT: tl.constexpr,
 ) -> None:
     ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
-    first_row, eighth = tl.program_id(0) * 2 * ROWS, eighth_of_thread(SPLIT.warps)
+    num_passes = tl.cdiv(num_tokens, GROUPS * VECTORS) if GROUPS > 1 else 1  # neighbours, as in `_matvec`
+    first_token, first_row = tl.program_id(0) % num_passes * GROUPS * VECTORS, tl.program_id(0) // num_passes * 2 * ROWS
+    eighth = eighth_of_thread(SPLIT.warps)
     base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
     halves, vectors = (), ()
     for half in tl.static_range(2):
         halves += ((base, tl.minimum(eighth + half * ROWS, num_rows - 1 - first_row) * ROW_BYTES),)
     for group in tl.static_range(GROUPS):
-        vectors += (x + tl.minimum(eighth + group * VECTORS, num_tokens - 1) * COLUMNS,)
+        vectors += (x + tl.minimum(first_token + group * VECTORS + eighth, num_tokens - 1) * COLUMNS,)
     sums = multiply_window(halves, vectors, grid, grid, (FORMAT, FORMAT), COLUMNS, SPLIT)
     for i in tl.static_range(2 * GROUPS):
         rows = first_row + i % 2 * ROWS + tl.arange(0, ROWS)[:, None]
-        tokens = tl.arange(0, VECTORS)[None, :] + i // 2 * VECTORS
+        tokens = first_token + i // 2 * VECTORS + tl.arange(0, VECTORS)[None, :]
         tl.store(out + tokens * out_stride + rows, sums[i], (rows < num_rows) & (tokens < num_tokens))
 
 
 def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     """`out = x @ matrix.T` on tensor cores, for a window of 16-bit tokens. Each block is read and decoded once."""
     num_programs = triton.cdiv(matrix.num_rows, 2 * ROWS.value)
+    groups = min(MOST_GROUPS, triton.cdiv(len(x), VECTORS.value))
     leaves_card_idle = num_programs <= 2 * count_sms(x.device)
     split = window_split(matrix.num_columns, 3 if leaves_card_idle else 5)._replace(prefetches=True)
-    _window[(num_programs,)](
+    _window[(num_programs * triton.cdiv(len(x), groups * VECTORS.value),)](
         out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
-        format_of(matrix.qtype), matrix.num_columns, triton.cdiv(len(x), VECTORS.value), split, num_warps=split.warps,
+        format_of(matrix.qtype), matrix.num_columns, groups, split, num_warps=split.warps,
     )  # fmt: skip
 
 
@@ -187,7 +191,7 @@ def reorder_columns(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
 
 def suits_window(x: torch.Tensor) -> bool:
     """Tensor cores would round float32."""
-    return 1 < len(x) <= MAX_MATVEC_TOKENS and x.element_size() == 2
+    return 1 < len(x) <= MAX_WINDOW_TOKENS and x.element_size() == 2
 
 
 def linear(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:

@@ -54,10 +54,10 @@ def test_window_matches_ggmls_weights(qtype, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("num_tokens", [2, 11, 17])
+@pytest.mark.parametrize("num_tokens", [2, 11, 19, 65])
 def test_linear_writes_only_its_columns(num_tokens, dtype, device, monkeypatch):
     monkeypatch.setattr(dense, "EXPANDED_BYTES", 1)
-    qtype, num_rows = BY_NAME["Q6_K"], 133 if num_tokens > dense.MAX_MATVEC_TOKENS else 19
+    qtype, num_rows = BY_NAME["Q6_K"], 133 if num_tokens > dense.MAX_WINDOW_TOKENS else 19
     blocks, weights = random_blocks(qtype, num_rows, 256)
     blocks, x = blocks.to(device), torch.randn(num_tokens, 256, generator=torch.Generator().manual_seed(3)).to(dtype)
     out = torch.full((num_tokens + 1, num_rows + 5), torch.nan, dtype=dtype, device=device)
