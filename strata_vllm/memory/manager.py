@@ -72,6 +72,7 @@ class VramManager:
         self._logged_chunk = largest_chunk
         self._torch_at_rest = driver.torch_bytes()
         self._logprob_bytes = self._caution_bytes = 0
+        self._had_prompt = False
         self._cautious_until, self._warning = 0.0, LowWarning(gauge.card)
         gauge.own_bytes = self._own_bytes
 
@@ -88,9 +89,11 @@ class VramManager:
 
     def prepare(self, num_tokens: int, has_prompt: bool, logprob_bytes: int) -> None:
         """Make room for a step. Raises OutOfMemoryError, with nothing run, if only a smaller step can fit."""
+        # The step after a prompt is launched before the prompt's token is sent, which must not wait for pages to move.
+        keeps_loan, self._had_prompt = self._had_prompt and num_tokens > 0, has_prompt
         num_tokens = num_tokens if has_prompt or num_tokens > self._experts.max_decode_tokens else 0
         borrows_more = num_tokens > self.lent_tokens or logprob_bytes > self._logprob_bytes
-        if borrows_more or (self.lent_tokens and not num_tokens):
+        if borrows_more or (self.lent_tokens and not num_tokens and not keeps_loan):
             self.pages_lent += self._set_loan(num_tokens, logprob_bytes)
         elif self.kv and self.kv.wanted != self.kv.range.backed:
             self.pages_lent += self._rebalance()

@@ -10,6 +10,7 @@ from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.pages import PagedRange
 
 _ATTRIBUTES = ("topk_indices_buffer", "_mtp_hidden_buffer")
+PAGE_TOKENS = 512  # each page that moves costs a prompt several driver calls, whatever its size
 
 
 class TokenBuffer:
@@ -18,7 +19,8 @@ class TokenBuffer:
     def __init__(self, driver: Driver, tensor: torch.Tensor, row_bytes: int) -> None:
         """Moves `tensor` in place, so every module that shares it follows. Its contents are lost."""
         self.row_bytes = row_bytes
-        self.range = PagedRange(driver, tensor.nbytes, driver.granule, forgiving=True)
+        page_bytes = max(1, PAGE_TOKENS * row_bytes // driver.granule) * driver.granule
+        self.range = PagedRange(driver, tensor.nbytes, page_bytes, forgiving=True)
         tensor.data = self.range.tensor.view(tensor.dtype).view(tensor.shape)
 
     def pages_for(self, num_tokens: int, has_prompt: bool) -> set[int]:

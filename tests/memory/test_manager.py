@@ -76,6 +76,8 @@ def test_a_prompt_borrows_what_it_needs_and_gives_it_back(rig):
         rig.memory.prepare(num_tokens, True, 0)
         assert rig.cache.num_bytes == full - loan
     rig.memory.prepare(3, False, 0)
+    assert rig.cache.num_bytes == full - loan  # until the first token is out
+    rig.memory.prepare(3, False, 0)
     assert rig.cache.num_bytes == full
     assert rig.memory.pages_lent == 192 * MIB // PAGE_BYTES
 
@@ -112,8 +114,8 @@ def test_chunk_sized_buffers_have_memory_only_during_a_prompt(rig):
     rows[:4096] = torch.arange(4096)[:, None]
     assert rows[:4096, 0].tolist() == list(range(4096))
     assert [buffer.range.backed_bytes for buffer in buffers] == [32 * MIB, 48 * MIB]
-    rig.memory.prepare(1, False, 0)
-    assert [buffer.range.backed_bytes for buffer in buffers] == [2 * MIB, 0]
+    rig.memory.prepare(0, False, 0)
+    assert [buffer.range.backed_bytes for buffer in buffers] == [4 * MIB, 0]
 
 
 def test_the_guard_sheds_warns_once_and_takes_pages_back(rig, log):
