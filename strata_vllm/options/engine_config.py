@@ -21,6 +21,7 @@ from strata_vllm.options.unsupported import refuse_unsupported, refuse_with_gpu,
 GPU_REQUESTS, CPU_REQUESTS = 16, 4
 CPU_CONTEXT, CPU_CHUNK = 32768, 512
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64)  # each graph costs VRAM, and padding routes nowhere
+DRAFTED_GRAPH_SIZES = (1, 4, 8, 16, 64)  # in requests
 
 Placed = tuple[Checkpoint, list[Assignment]]  # the checkpoint has its draft if that is used
 
@@ -147,7 +148,7 @@ def _set_gpu_defaults(args: Any, assignments: list[Assignment], has_draft: bool)
     if not has_draft:
         compilation.cudagraph_capture_sizes = _graph_sizes(GRAPH_SIZES, args.max_num_seqs * window)
     elif not compilation.decode_cudagraph_capture_request_sizes:  # each length of window gets each of these
-        compilation.decode_cudagraph_capture_request_sizes = _graph_sizes(GRAPH_SIZES[::2], args.max_num_seqs)
+        compilation.decode_cudagraph_capture_request_sizes = _graph_sizes(DRAFTED_GRAPH_SIZES, args.max_num_seqs)
         compilation.max_decode_cudagraph_capture_tokens = GRAPH_SIZES[-1]
 
 
