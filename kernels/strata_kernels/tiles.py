@@ -55,6 +55,24 @@ def code_bias(full_bytes: bool, zero: int) -> float:
 
 
 @triton.jit
+def unit_weights(
+    codes: tl.tuple, scales: tl.tuple, offsets: tl.tuple, FORMAT: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """A decoded unit as 32 float32. If they are bound for 16 bits, the bias goes into the offset, where it rounds."""
+    BIAS: tl.constexpr = code_bias(FORMAT.full_bytes, FORMAT.zero)
+    EXACT: tl.constexpr = DTYPE.primitive_bitwidth > 16
+    values = ()
+    for j in tl.static_range(4):
+        offset = 0.0 if EXACT else scales[j] * -BIAS
+        if len(offsets) > 0:
+            offset += offsets[j]
+        for i in tl.static_range(8 * j, 8 * j + 8):
+            code = biased_code(codes[i // 4], i % 4, FORMAT)
+            values += ((code - BIAS if EXACT else code) * scales[j] + offset,)
+    return values
+
+
+@triton.jit
 def _stack(values: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """Join tensors along new last dimensions of 2, so that flattening those gives the tuple's order."""
     if len(values) == STEP:
@@ -95,14 +113,7 @@ def expand_tile(
         weights = _load_floats(base, rows, 32 * UNITS * tile + tl.arange(0, 32 * UNITS), COLUMNS, FORMAT)
     else:
         codes, scales, offsets = _decode_in_line(base, rows, UNITS * tile + tl.arange(0, UNITS), grid, FORMAT)
-        values = ()
-        for i in tl.static_range(32):
-            code = biased_code(codes[i // 4], i % 4, FORMAT) - code_bias(FORMAT.full_bytes, FORMAT.zero)
-            value = code * scales[i // 8]
-            if len(offsets) > 0:
-                value += offsets[i // 8]
-            values += (value,)
-        weights = _stack(values, 0, 1)
+        weights = _stack(unit_weights(codes, scales, offsets, FORMAT, DTYPE), 0, 1)
         if FORMAT.strided:
             weights = weights.reshape(ROWS, UNITS // 4, 4, 4, 8).permute(0, 1, 3, 2, 4)
         weights = weights.reshape(ROWS, 32 * UNITS)

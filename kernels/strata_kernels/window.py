@@ -12,7 +12,7 @@ import triton.language as tl
 
 from strata_kernels.formats import decode
 from strata_kernels.formats.bits import INTERPRETED, load_words
-from strata_kernels.tiles import biased_code, code_bias, load_octet
+from strata_kernels.tiles import load_octet, unit_weights
 
 ROWS = VECTORS = tl.constexpr(8)  # of a half, and of a group of vectors
 
@@ -121,12 +121,7 @@ def _weights(
             unit = tl.minimum(unit, COLUMNS // 32 - 1)
         block = half[1] + unit // PER_BLOCK * FORMAT.block_bytes
         codes, scales, offsets = decode(half[0], block, unit % PER_BLOCK, grid, FORMAT)
-        for j in tl.static_range(4):
-            offset = scales[j] * -code_bias(FORMAT.full_bytes, FORMAT.zero)
-            if len(offsets) > 0:
-                offset += offsets[j]
-            for i in tl.static_range(8 * j, 8 * j + 8):
-                values += (biased_code(codes[i // 4], i % 4, FORMAT) * scales[j] + offset,)
+        values = unit_weights(codes, scales, offsets, FORMAT, DTYPE)
     words = ()
     for i in tl.static_range(16):
         words += (_pack(values[2 * i], values[2 * i + 1], DTYPE),)
