@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 
 from strata_kernels.formats import format_of, grid_of
+from strata_kernels.one_token import ROW_THREADS, multiply_token
 from strata_kernels.quant_types import QuantType
 from strata_kernels.tiles import expand_tile, multiply_rows, units_per_tile
 from strata_kernels.window import ROWS, VECTORS, Split, eighth_of_thread, multiply_window
 
 MAX_MATVEC_TOKENS, MAX_WINDOW_TOKENS = 16, 64  # beyond these, expanding the weights once for cuBLAS costs less
 MOST_GROUPS = 2  # of vectors, in one program
+TALL_WARPS, TEAM_ROWS, TALL_ROWS_PER_SM = 2, 4, 96  # with fewer rows, its programs would leave the card idle
 EXPANDED_BYTES = 48 << 20  # the most that is held expanded at a time
 
 
@@ -131,6 +133,15 @@ def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     )  # fmt: skip
 
 
+def tall_matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+    """As `matvec`, for what `suits_tall_matvec`."""
+    teams = 32 * TALL_WARPS // ROW_THREADS.value
+    multiply_token[(triton.cdiv(matrix.num_rows, teams * TEAM_ROWS),)](
+        out, x, matrix.address, matrix.num_rows, grid_of(matrix.qtype, x.device), format_of(matrix.qtype),
+        matrix.num_columns, teams, TEAM_ROWS, num_warps=TALL_WARPS,
+    )  # fmt: skip
+
+
 @triton.jit(
     do_not_specialize=["address", "num_rows", "num_tokens", "out_stride"], do_not_specialize_on_alignment=["out"]
 )
@@ -194,10 +205,19 @@ def suits_window(x: torch.Tensor) -> bool:
     return 1 < len(x) <= MAX_WINDOW_TOKENS and x.element_size() == 2
 
 
+def suits_tall_matvec(matrix: PackedMatrix, x: torch.Tensor) -> bool:
+    """Weights of a byte or more already go at the speed of memory."""
+    is_tall = len(x) == 1 and matrix.num_rows >= TALL_ROWS_PER_SM * count_sms(x.device)
+    is_small = matrix.qtype.block_bytes < matrix.qtype.block_weights
+    return is_tall and is_small and matrix.num_columns % (32 * ROW_THREADS.value) == 0
+
+
 def linear(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     """`out = x @ matrix.T`. `x` is contiguous; `out` may be some columns of a wider tensor."""
     if suits_window(x):
         return window(matrix, x, out)
+    if suits_tall_matvec(matrix, x):
+        return tall_matvec(matrix, x, out)
     if len(x) <= MAX_MATVEC_TOKENS:
         return matvec(matrix, x, out)
     step = max(128, EXPANDED_BYTES // (matrix.num_columns * x.element_size()) // 128 * 128)

@@ -121,14 +121,19 @@ def expand_tile(
 
 
 @triton.jit
-def load_octet(vector: tl.tensor, at: tl.tensor) -> tl.tuple:
+def octet_column(unit: tl.tensor, OCTET: tl.constexpr, STRIDED: tl.constexpr) -> tl.tensor:
+    return 128 * (unit // 4) + 32 * OCTET + 8 * (unit % 4) if STRIDED else 32 * unit + 8 * OCTET
+
+
+@triton.jit
+def load_octet(vector: tl.tensor, at: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tuple:
     """Eight consecutive activations as float32, each in the thread that decodes its weight."""
     values = ()
     if vector.dtype.element_ty == tl.float32:
         for i in tl.static_range(8):
             values += (tl.load(vector + at + i),)
     else:
-        words = load_words(vector.to(tl.pointer_type(tl.uint8)), 2 * at, 4, 8)
+        words = load_words(vector.to(tl.pointer_type(tl.uint8)), 2 * at, 4, ALIGNMENT)
         for i in tl.static_range(4):
             if vector.dtype.element_ty == tl.bfloat16:
                 low, high = words[i] << 16, words[i] & 0xFFFF0000
@@ -139,29 +144,28 @@ def load_octet(vector: tl.tensor, at: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _multiply_units(
-    base: tl.tensor, rows: tl.tensor, units: tl.tensor, vectors: tl.tuple, grid: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tuple:
-    """Each unit's dot product with each vector. Scales are applied per octet, so a weight costs two instructions."""
-    codes, scales, offsets = _decode(base, rows, units, grid, FORMAT)
-    biased = ()
-    for i in tl.static_range(32):
-        biased += (biased_code(codes[i // 4], i % 4, FORMAT),)
-    products = ()
-    for v in tl.static_range(len(vectors)):
-        product = 0.0
-        for j in tl.static_range(4):
-            at = 128 * (units // 4) + 32 * j + 8 * (units % 4) if FORMAT.strided else 32 * units + 8 * j
-            x = load_octet(vectors[v], at[None, :])
-            total = ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]))
-            dot = total * -code_bias(FORMAT.full_bytes, FORMAT.zero)
-            for i in tl.static_range(8):
-                dot += biased[8 * j + i] * x[i]
-            product += dot * scales[j]
-            if len(offsets) > 0:
-                product += total * offsets[j]
-        products += (product,)
-    return products
+def load_unit(vector: tl.tensor, unit: tl.tensor, FORMAT: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
+    """The activations that a unit multiplies: each octet's eight, and then their sum."""
+    octets = ()
+    for j in tl.static_range(4):
+        x = load_octet(vector, octet_column(unit, j, FORMAT.strided), ALIGNMENT)
+        octets += ((x, ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]))),)
+    return octets
+
+
+@triton.jit
+def add_unit_product(total: tl.tensor, decoded: tl.tuple, octets: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
+    """Scales are applied per octet, so a weight costs two instructions."""
+    codes, scales, offsets = decoded
+    for j in tl.static_range(4):
+        x, x_sum = octets[j]
+        dot = x_sum * -code_bias(FORMAT.full_bytes, FORMAT.zero)
+        for i in tl.static_range(8):
+            dot += biased_code(codes[2 * j + i // 4], i % 4, FORMAT) * x[i]
+        total += dot * scales[j]
+        if len(offsets) > 0:
+            total += x_sum * offsets[j]
+    return total
 
 
 @triton.jit
@@ -182,16 +186,16 @@ def multiply_rows(
         sums += (tl.zeros((rows.shape[0], WIDTH), tl.float32),)
     for tile in tl.range((COLUMNS + 32 * UNITS - 1) // (32 * UNITS), num_stages=1, loop_unroll_factor=TILING.unroll):
         at = WIDTH * tile + tl.arange(0, WIDTH)
+        updated = ()
         if FORMAT.block_weights == 1:
             weights = _load_floats(base, rows, at, COLUMNS, FORMAT).to(tl.float32)
-            products = ()
             for v in tl.static_range(len(vectors)):
-                products += (weights * tl.load(vectors[v] + at, mask=at < COLUMNS, other=0).to(tl.float32)[None, :],)
+                x = tl.load(vectors[v] + at, mask=at < COLUMNS, other=0).to(tl.float32)
+                updated += (sums[v] + weights * x[None, :],)
         else:
-            products = _multiply_units(base, rows, at, vectors, grid, FORMAT)
-        updated = ()
-        for v in tl.static_range(len(vectors)):
-            updated += (sums[v] + products[v],)
+            decoded = _decode(base, rows, at, grid, FORMAT)
+            for v in tl.static_range(len(vectors)):
+                updated += (add_unit_product(sums[v], decoded, load_unit(vectors[v], at[None, :], FORMAT, 8), FORMAT),)
         sums = updated
     totals = ()
     for v in tl.static_range(len(vectors)):

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from strata_kernels.formats import decode
 from strata_kernels.formats.bits import INTERPRETED, load_words
-from strata_kernels.tiles import load_octet, unit_weights
+from strata_kernels.tiles import load_octet, octet_column, unit_weights
 
 ROWS = VECTORS = tl.constexpr(8)  # of a half, and of a group of vectors
 
@@ -114,7 +114,7 @@ def _weights(
     if FORMAT.block_weights == 1:
         row = (half[0] + half[1]).to(tl.pointer_type(_float_type(FORMAT.name)))
         for j in tl.static_range(4):
-            values += load_octet(row, tl.minimum(32 * unit + 8 * j, COLUMNS - 8))
+            values += load_octet(row, tl.minimum(32 * unit + 8 * j, COLUMNS - 8), 8)
     else:
         PER_BLOCK: tl.constexpr = FORMAT.block_weights // 32
         if COLUMNS % (32 * UNITS):
@@ -148,26 +148,14 @@ def _add_products(
     for v in tl.static_range(len(vectors)):
         tile = sums[4 * v], sums[4 * v + 1], sums[4 * v + 2], sums[4 * v + 3]
         for j in tl.static_range(4):
-            at = 128 * (unit // 4) + 32 * j + 8 * (unit % 4) if STRIDED else 32 * unit + 8 * j
-            x = _load_packed(vectors[v], tl.minimum(at, COLUMNS - 8) if COLUMNS % (32 * UNITS) else at)
+            at = octet_column(unit, j, STRIDED)
+            inside = tl.minimum(at, COLUMNS - 8) if COLUMNS % (32 * UNITS) else at
+            x = load_words(vectors[v].to(tl.pointer_type(tl.uint8)), 2 * inside, 4, 16)
             for i in tl.static_range(4):
                 pair = tl.where(at < COLUMNS, x[i], 0) if COLUMNS % (32 * UNITS) else x[i]
                 tile = _mma(upper[4 * j + i], lower[4 * j + i], pair, tile, vectors[v].dtype.element_ty)
         updated += tile
     return updated
-
-
-@triton.jit
-def _load_packed(vector: tl.tensor, at: tl.tensor) -> tl.tuple:
-    """Eight 16-bit values in one load, which must be aligned."""
-    if INTERPRETED:
-        words = load_words(vector.to(tl.pointer_type(tl.uint8)), 2 * at, 4, 8)
-    else:
-        words = tl.inline_asm_elementwise(
-            "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l", [(vector + at).to(tl.int64)],
-            (tl.uint32, tl.uint32, tl.uint32, tl.uint32), is_pure=True, pack=1,
-        )  # fmt: skip
-    return words
 
 
 @triton.jit

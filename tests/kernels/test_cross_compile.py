@@ -37,7 +37,9 @@ def test_kernels_compile_and_fit(capability):
 
     kernels = compile_for(capability, names)
 
-    assert all(sum(kernel["type"] == name for kernel in kernels) == TYPED_KERNELS for name in names)
+    for name in names:
+        has_tall_kernel = not quant_types.BY_NAME[name].is_float
+        assert sum(kernel["type"] == name for kernel in kernels) == TYPED_KERNELS + has_tall_kernel
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
 
 

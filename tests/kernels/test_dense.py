@@ -41,6 +41,20 @@ def test_matvec_matches_ggmls_weights(qtype, device):
     assert relative_error(out, x @ weights.T) < 3e-4
 
 
+@pytest.mark.parametrize("name", ["Q2_0", "IQ3_S", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K"])
+def test_a_tall_matrix_times_one_token_matches_ggmls_weights(name, device, monkeypatch):
+    monkeypatch.setattr(dense, "TALL_ROWS_PER_SM", 0)
+    monkeypatch.setattr(dense, "matvec", None)
+    blocks, weights = random_blocks(BY_NAME[name], 21, 1024)
+    blocks, x = blocks.to(device), torch.randn(1, 1024, generator=torch.Generator().manual_seed(2)).half()
+    out = torch.full((1, 23), torch.nan, device=device)
+
+    dense.linear(as_matrix(blocks, BY_NAME[name], 1024), x.to(device), out[:, 1:-1])
+
+    assert relative_error(out[:, 1:-1], x.float() @ weights.T) < 3e-4
+    assert out.isnan().sum() == 2
+
+
 @every_type
 def test_window_matches_ggmls_weights(qtype, device):
     width = awkward_width(qtype)

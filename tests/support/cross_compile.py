@@ -48,6 +48,8 @@ def launch_typed_kernels(qtype, dtype):
     x, matrix = torch.empty(4, HIDDEN, dtype=dtype), dense.PackedMatrix(0, qtype, HIDDEN, HIDDEN)
     dense.expand_rows(matrix, torch.empty_like(x))
     dense.matvec(matrix, x[:1], torch.empty_like(x))
+    if not qtype.is_float:
+        dense.tall_matvec(matrix, x[:1], torch.empty_like(x))
     dense.window(matrix, x.repeat(dense.MAX_MATVEC_TOKENS // 4, 1), torch.empty_like(x))
     ids, placement = torch.empty(4, TOP_K, dtype=torch.int32), lookup.Placement.empty(EXPERTS, x.device)
     shape = ExpertShape(HIDDEN, 768 if qtype.block_weights == 256 else 640, qtype, qtype, qtype)

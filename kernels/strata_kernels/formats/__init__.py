@@ -2,7 +2,7 @@
 
 Kernels work on *units* of 32 weights, which are four *octets* of eight consecutive weights. A decoder takes
 
-- `base`: a uint8 pointer, aligned to 8 bytes;
+- `base`: a uint8 pointer, aligned to 8 bytes, and to 16 if its blocks are a multiple of that long;
 - `block`: the byte offset of each unit's block;
 - `unit`: the unit's number within its block;
 - `grid`: the type's table of points, if it has one;

@@ -51,7 +51,13 @@ def load_half(base: tl.tensor, at: tl.tensor) -> tl.tensor:
 def load_words(base: tl.tensor, at: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
     """COUNT consecutive words from byte offsets `at`, which are multiples of ALIGNMENT."""
     words = ()
-    if ALIGNMENT >= 8 and COUNT % 2 == 0:
+    if ALIGNMENT >= 16 and COUNT % 4 == 0 and not INTERPRETED:  # Triton has no type that wide
+        for i in tl.static_range(COUNT // 4):
+            words += tl.inline_asm_elementwise(
+                "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l", [(base + at + 16 * i).to(tl.int64)],
+                (tl.uint32, tl.uint32, tl.uint32, tl.uint32), is_pure=True, pack=1,
+            )  # fmt: skip
+    elif ALIGNMENT >= 8 and COUNT % 2 == 0:
         pairs = (base + at).to(tl.pointer_type(tl.uint64))
         for i in tl.static_range(COUNT // 2):
             pair = tl.load(pairs + i)
