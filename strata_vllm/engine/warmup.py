@@ -54,11 +54,14 @@ def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
     first_long = LONG_PAIRS_PER_EXPERT * worker.weights.expert_layers[0].num_experts // top_k + 1
     sizes = [max(1, min(size, longest - num_requests)) for size in (1, 2, 3, 16, 17, 48, 80, 256, 300)]
     most_logprobs = worker.model_config.max_logprobs
-    # vLLM warms the longest window only. A shorter one leaves the prompt's indices unaligned, which compiles apart.
-    windows = [_Piece(2, context=40, num_drafts=1)] if method.is_in_use(worker.vllm_config.speculative_config) else []
+    # The requests and tokens that come before a prompt decide how its indices are aligned, and each way compiles apart.
+    leaders = [[decode, decode]]
+    if method.is_in_use(worker.vllm_config.speculative_config):
+        short, long = (_Piece(1 + n, context=40, num_drafts=n) for n in (1, worker.vllm_config.num_speculative_tokens))
+        leaders += [[short], [long], [short, short], [short, decode]]
     return [
         *([_Piece(size)] for size in sizes),
-        *([window, *others, _Piece(sizes[4])] for window in windows for others in ([], [decode])),
+        *([*leading, _Piece(sizes[4])] for leading in leaders),
         *([decode, _Piece(size)] for size in (*sizes[2:], min(max(first_long, 1100), longest - 1))),
         *([decode] * (num_requests - 1) + [_Piece(size)] for size in sizes[2::4]),
         *([_Piece(size, context=2 * worker.cache_config.block_size + 2048)] for size in sizes[2::3]),
