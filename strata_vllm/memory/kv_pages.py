@@ -10,13 +10,13 @@ from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.pages import PagedRange
 
 _NULL_BLOCK = 0
+LEAST_PAGES_PER_BLOCK = 4
 
 
 class KvPages:
     def __init__(self, driver: Driver, config: KVCacheConfig, layers_outermost: bool) -> None:
         tensors = config.kv_cache_tensors
         size, stride = tensors[0].size, tensors[0].block_stride
-        self.range = PagedRange(driver, size, driver.granule, forgiving=True)
         # Block b is the bytes from `offset + b * stride` in each (offset, stride) segment.
         if layers_outermost:
             self._segments = {
@@ -26,6 +26,9 @@ class KvPages:
             }
         else:
             self._segments = {(offset, stride) for offset in range(0, size, config.num_blocks * stride)}
+        # A page takes as long to move whatever its size, and a run of blocks wastes about one.
+        granules = min(stride for _, stride in self._segments) // LEAST_PAGES_PER_BLOCK // driver.granule
+        self.range = PagedRange(driver, size, driver.granule << max(0, granules.bit_length() - 1), forgiving=True)
         self.keep_only([])
         self.range.back(self.wanted)
 

@@ -140,3 +140,16 @@ def test_running_out_of_memory_shrinks_the_cache_for_a_while(rig, monkeypatch):
     monkeypatch.setattr(manager, "time", SimpleNamespace(monotonic=lambda: 1e12))
     rig.memory.guard()
     assert rig.cache.num_bytes == full
+
+
+@pytest.mark.parametrize(("block_mib", "page_mib"), [(1, 2), (15, 2), (16, 4), (45, 8)])
+def test_large_blocks_move_in_large_pages(block_mib, page_mib):
+    tensor = SimpleNamespace(size=8 * block_mib * MIB, block_stride=block_mib * MIB)
+    kv = KvPages(HostDriver(), SimpleNamespace(kv_cache_tensors=[tensor], num_blocks=8), layers_outermost=False)
+    kv.use([3, 7])
+    kv.range.back(kv.wanted)
+    blocks = kv.range.tensor.view(8, -1)
+    blocks[3], blocks[7], blocks[5] = 3, 7, 5
+
+    assert kv.range.page_bytes == page_mib * MIB
+    assert (blocks[3] == 3).all() and (blocks[7] == 7).all()
