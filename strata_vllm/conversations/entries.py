@@ -67,7 +67,7 @@ class Entries:
         """Raises FileNotFoundError or Damaged. A damaged entry is deleted, so that it is saved again."""
         path, data = self.path(span, layer), memoryview(allocate(HEADER_BYTES + num_bytes + 1))
         try:
-            with path.open("rb") as file:
+            with path.open("rb", buffering=0) as file:
                 payload = data[HEADER_BYTES : file.readinto(data)]
             if len(payload) == num_bytes and data[:HEADER_BYTES] == _header(span, layer, form, payload):
                 return payload

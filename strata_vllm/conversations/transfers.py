@@ -1,6 +1,7 @@
 """A worker's saves and loads. They run on threads and a stream of their own, beside the steps."""
 
 import copy
+import os
 import threading
 import time
 from collections import deque
@@ -26,6 +27,7 @@ logger = init_logger(f"vllm.{__name__}")
 READERS = 8
 # A save competes with steps for the GIL and a core, so it rests beside them, for this many times as long as it works.
 REST, BUSY_SECONDS = 3.0, 0.1
+SAVER_NICENESS = 19  # of its thread alone: a layer waits for whichever of the CPU lane's threads loses its core
 WARNING_SECONDS = 60.0
 CLOSING_SECONDS = 3.0  # vLLM kills a worker soon after
 
@@ -48,9 +50,9 @@ class Transfers:
         """`check` raises if what the steps have computed may be wrong."""
         self._layers, self._entries, self._space, self._device, self._check = layers, entries, space, device, check
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._blocks_lock, self._generation = threading.Lock(), 0
-        self._saver, self._loader = ThreadPoolExecutor(1, "strata-save"), ThreadPoolExecutor(1, "strata-load")
-        self._readers = ThreadPoolExecutor(READERS, "strata-read")
+        self._blocks_left, self._num_at_blocks, self._generation = threading.Condition(), 0, 0
+        self._saver = ThreadPoolExecutor(1, "strata-save", os.nice, (SAVER_NICENESS,))
+        self._loader, self._readers = ThreadPoolExecutor(1, "strata-load"), ThreadPoolExecutor(READERS, "strata-read")
         self._saved: deque[str] = deque()
         self._loaded: deque[tuple[str, bool]] = deque()
         self._bytes_read = self._bytes_written = self._num_rejected = self._num_unsaved = self._restored_tokens = 0
@@ -75,8 +77,9 @@ class Transfers:
 
     def abandon(self) -> None:
         """Once this returns, no job that has been started touches a block again."""
-        with self._blocks_lock:
+        with self._blocks_left:
             self._generation += 1
+            self._blocks_left.wait_for(lambda: not self._num_at_blocks)
 
     def report(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
         """Adds the jobs that have ended to an output that is sure to reach the scheduler."""
@@ -207,9 +210,22 @@ class Transfers:
 
     @contextmanager
     def _blocks_of(self, begun: _Begun) -> Iterator[None]:
-        with self._blocks_lock, torch.inference_mode(), self._stream or nullcontext():
+        """Threads are here side by side: each call into torch may wait for the GIL, and so would whoever queued."""
+        with self._blocks_left:
             if begun.generation != self._generation:
                 raise Abandoned
+            self._num_at_blocks += 1
+        try:
+            with torch.inference_mode(), self._own_stream():
+                yield
+        finally:
+            with self._blocks_left:
+                self._num_at_blocks -= 1
+                self._blocks_left.notify_all()
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             try:
                 yield
             finally:

@@ -8,6 +8,7 @@ import random
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -241,3 +242,25 @@ def test_nothing_is_saved_once_the_models_files_have_changed(tmp_path):
     Worker(tmp_path, check=lambda: 1 / 0).compute(1).save(1)
 
     assert not files_in(tmp_path)
+
+
+def test_abandoning_waits_for_the_threads_at_the_blocks_and_keeps_the_rest_out(tmp_path, monkeypatch):
+    Worker(tmp_path).compute(1).save(1)
+    worker, together, released, puts = Worker(tmp_path), threading.Barrier(3), threading.Event(), []
+
+    def put(*_):
+        together.wait(30)
+        released.wait(30)
+        puts.append(abandoning.is_alive())
+
+    monkeypatch.setattr(KvLayer, "put", put)
+    monkeypatch.setattr(worker.transfers, "_readers", ThreadPoolExecutor(2))
+    abandoning = threading.Thread(target=worker.transfers.abandon)
+    worker.transfers.start(Jobs(loads=[Job("load", spans_of(1), (worker.table,))]), has_failed=False)
+    together.wait(30)
+    abandoning.start()
+    abandoning.join(0.2)
+    released.set()
+
+    assert worker.run(Jobs()).failed_recving == {"load"}
+    assert puts == [True, True]
