@@ -15,7 +15,7 @@ from strata_kernels.window import ROWS, VECTORS, Split, eighth_of_thread, multip
 
 MAX_MATVEC_TOKENS, MAX_WINDOW_TOKENS = 16, 64  # beyond these, expanding the weights once for cuBLAS costs less
 MOST_GROUPS = 2  # of vectors, in one program
-TALL_WARPS, TEAM_ROWS, TALL_ROWS_PER_SM = 2, 4, 96  # with fewer rows, its programs would leave the card idle
+TALL_ROWS_PER_SM, HEAD_ROWS_PER_SM = 96, 768  # with fewer, threads that take several rows would leave the card idle
 EXPANDED_BYTES = 48 << 20  # the most that is held expanded at a time
 
 
@@ -135,10 +135,11 @@ def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
 
 def tall_matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     """As `matvec`, for what `suits_tall_matvec`."""
-    teams = 32 * TALL_WARPS // ROW_THREADS.value
-    multiply_token[(triton.cdiv(matrix.num_rows, teams * TEAM_ROWS),)](
+    warps, team_rows = (1, 6) if matrix.num_rows >= HEAD_ROWS_PER_SM * count_sms(x.device) else (2, 2)
+    teams = 32 * warps // ROW_THREADS.value
+    multiply_token[(triton.cdiv(matrix.num_rows, teams * team_rows),)](
         out, x, matrix.address, matrix.num_rows, grid_of(matrix.qtype, x.device), format_of(matrix.qtype),
-        matrix.num_columns, teams, TEAM_ROWS, num_warps=TALL_WARPS,
+        matrix.num_columns, teams, team_rows, num_warps=warps,
     )  # fmt: skip
 
 

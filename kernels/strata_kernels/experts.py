@@ -177,16 +177,22 @@ def _matmul(
     PROJECTION: tl.constexpr,
     TILING: tl.constexpr,
     PAIRS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
+    """A tile of the groups has PARTS times PAIRS pairs, and each part has programs of its own."""
     COLUMNS: tl.constexpr = PROJECTION.columns
     DTYPE: tl.constexpr = x.dtype.element_ty
-    first_row, tile = tl.program_id(0) * TILING.rows, tl.program_id(1) + tl.load(tile_bounds + first_expert)
+    first_row, tile = tl.program_id(0) // PARTS * TILING.rows, tl.program_id(1) + tl.load(tile_bounds + first_expert)
     if tile < tl.load(tile_bounds + end_expert):
         every = tl.arange(0, triton.next_power_of_2(PROJECTION.num_experts))
         ends = tl.load(tile_bounds + 1 + every, mask=every < PROJECTION.num_experts, other=1 << 30)
         expert = tl.sum((ends <= tile).to(tl.int32))
-        places = tl.load(pair_bounds + expert) + (tile - tl.load(tile_bounds + expert)) * PAIRS + tl.arange(0, PAIRS)
-        end = tl.load(pair_bounds + expert + 1)
+        part = (tile - tl.load(tile_bounds + expert)) * PARTS + tl.program_id(0) % PARTS
+        start, end = tl.load(pair_bounds + expert) + part * PAIRS, tl.load(pair_bounds + expert + 1)
+        if PARTS > 1:  # noqa: SIM102  (known when compiling, unlike the next)
+            if start >= end:
+                return
+        places = start + tl.arange(0, PAIRS)
         pair = tl.load(pairs + tl.minimum(places, end - 1)).to(tl.int64)
         inputs = x + (pair // PROJECTION.pairs_per_input * COLUMNS)[None, :]
 
@@ -279,10 +285,12 @@ class ExpertPass:
         """For many tokens: compute the pairs of these experts on tensor cores."""
         most_tiles = self.ids.numel() // groups.pairs_per_tile + len(experts)
         for projection, qtypes, addresses, x, out in self._each_half():
-            tiling = matmul_tiling(qtypes, projection.columns, groups.pairs_per_tile)
-            _matmul[triton.cdiv(projection.rows, tiling.rows), most_tiles](
+            tiling, parts = matmul_tiling(qtypes, projection.columns, groups.pairs_per_tile), 1
+            if not projection.gated and groups.pairs_per_tile >= 128 and tiling.warps == 4:
+                tiling, parts = tiling._replace(rows=2 * tiling.rows), 2  # as many sums, and less padding
+            _matmul[triton.cdiv(projection.rows, tiling.rows) * parts, most_tiles](
                 out, x, addresses, groups.pairs, groups.pair_bounds, groups.tile_bounds, experts.start, experts.stop,
-                *_decoding(qtypes, x.device), projection, tiling, groups.pairs_per_tile,
+                *_decoding(qtypes, x.device), projection, tiling, groups.pairs_per_tile // parts, parts,
                 num_warps=tiling.warps, num_stages=2,
             )  # fmt: skip
 

@@ -37,7 +37,8 @@ def multiply_token(
         unit = turn * ROW_THREADS + thread % ROW_THREADS
         octets, updated = load_unit(x, unit, FORMAT, 16), ()
         for r in tl.static_range(TEAM_ROWS):
-            decoded = decode(base, starts[r] + unit // PER_BLOCK * FORMAT.block_bytes, unit % PER_BLOCK, grid, FORMAT)
+            block = starts[r] + unit // PER_BLOCK * FORMAT.block_bytes
+            decoded = decode(base, block, unit % PER_BLOCK, grid, FORMAT, 16)
             updated += (add_unit_product(sums[r], decoded, octets, FORMAT),)
         sums = updated
     for r in tl.static_range(TEAM_ROWS):

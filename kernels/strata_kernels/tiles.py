@@ -195,7 +195,8 @@ def multiply_rows(
         else:
             decoded = _decode(base, rows, at, grid, FORMAT)
             for v in tl.static_range(len(vectors)):
-                updated += (add_unit_product(sums[v], decoded, load_unit(vectors[v], at[None, :], FORMAT, 8), FORMAT),)
+                octets = load_unit(vectors[v], at[None, :], FORMAT, 8)
+                updated += (sums[v] + add_unit_product(0.0, decoded, octets, FORMAT),)  # so that tiles can overlap
         sums = updated
     totals = ()
     for v in tl.static_range(len(vectors)):

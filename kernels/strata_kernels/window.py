@@ -120,7 +120,7 @@ def _weights(
         if COLUMNS % (32 * UNITS):
             unit = tl.minimum(unit, COLUMNS // 32 - 1)
         block = half[1] + unit // PER_BLOCK * FORMAT.block_bytes
-        codes, scales, offsets = decode(half[0], block, unit % PER_BLOCK, grid, FORMAT)
+        codes, scales, offsets = decode(half[0], block, unit % PER_BLOCK, grid, FORMAT, 16)
         values = unit_weights(codes, scales, offsets, FORMAT, DTYPE)
     words = ()
     for i in tl.static_range(16):

@@ -102,6 +102,17 @@ def whole_tiling(qtypes, num_columns, pairs_per_tile):
     return Tiling(rows=256, units=num_columns // 32, warps=4)
 
 
+def test_long_tiles_with_a_part_that_is_partial_or_empty(device):
+    experts = Experts(ExpertShape(160, 32, BY_NAME["Q8_0"], BY_NAME["Q8_0"], BY_NAME["Q5_1"]), 2, device)
+    x, ids = activations(200, experts), torch.zeros(200, 1, dtype=torch.int32)
+    ids[::3] = 1  # 133 and 67 pairs
+    work = experts.start(x, ids)
+
+    work.run_range(grouping.group_pairs(work.ids, 2, 128), range(2))
+
+    assert relative_error(work.outputs, experts.expected(x, ids)) < 8e-3
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_types_padding_and_partial_tiles(dtype, device):
     experts = Experts(ExpertShape(96, 72, BY_NAME["Q8_0"], BY_NAME["Q4_1"], BY_NAME["F16"]), 3, device)

@@ -72,7 +72,10 @@ def grid_of(qtype: QuantType, device: torch.device) -> torch.Tensor | None:
 
 
 @triton.jit
-def decode(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
+def decode(
+    base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, FORMAT: tl.constexpr, WIDEST: tl.constexpr = 8
+) -> tl.tuple:
+    """WIDEST is in bytes a load. 16 suits only columns with an element a thread: Triton lays out tiles by its loads."""
     if FORMAT.name == "Q2_0":
         decoded = small_blocks.q2_0(base, block, unit, grid)
     elif FORMAT.name == "Q4_0":
@@ -94,9 +97,9 @@ def decode(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, 
     elif FORMAT.name == "Q3_K":
         decoded = k_blocks.q3_k(base, block, unit, grid)
     elif FORMAT.name == "Q4_K":
-        decoded = k_blocks.q4_k(base, block, unit, grid)
+        decoded = k_blocks.q4_k(base, block, unit, grid, WIDEST)
     elif FORMAT.name == "Q5_K":
-        decoded = k_blocks.q5_k(base, block, unit, grid)
+        decoded = k_blocks.q5_k(base, block, unit, grid, WIDEST)
     elif FORMAT.name == "Q6_K":
         decoded = k_blocks.q6_k(base, block, unit, grid)
     elif FORMAT.name == "IQ4_XS":

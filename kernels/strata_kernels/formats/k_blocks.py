@@ -42,9 +42,9 @@ def q3_k(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) ->
 
 
 @triton.jit
-def _scale_and_offset(base: tl.tensor, block: tl.tensor, unit: tl.tensor) -> tl.tuple:
+def _scale_and_offset(base: tl.tensor, block: tl.tensor, unit: tl.tensor, WIDEST: tl.constexpr) -> tl.tuple:
     """From the 16 bytes that start a Q4_K or Q5_K block: d, dmin: f16, then eight 6-bit scales and minimums."""
-    head = load_words(base, block, 4, 16)
+    head = load_words(base, block, 4, WIDEST)
     shift = 8 * (unit % 4)
     scale, minimum, rest = head[1] >> shift, head[2] >> shift, head[3] >> shift
     scale = tl.where(unit < 4, scale & 63, (rest & 15) | ((scale >> 2) & 48))
@@ -53,10 +53,10 @@ def _scale_and_offset(base: tl.tensor, block: tl.tensor, unit: tl.tensor) -> tl.
 
 
 @triton.jit
-def q4_k(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def q4_k(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, WIDEST: tl.constexpr = 8) -> tl.tuple:
     # head: 16 bytes, qs: 128
-    scale, offset = _scale_and_offset(base, block, unit)
-    words = load_words(base, block + 16 + 32 * (unit // 2), 8, 16)
+    scale, offset = _scale_and_offset(base, block, unit, WIDEST)
+    words = load_words(base, block + 16 + 32 * (unit // 2), 8, WIDEST)
     codes = ()
     for i in tl.static_range(8):
         codes += ((words[i] >> 4 * (unit % 2)) & 0x0F0F0F0F,)
@@ -64,11 +64,11 @@ def q4_k(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) ->
 
 
 @triton.jit
-def q5_k(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def q5_k(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, WIDEST: tl.constexpr = 8) -> tl.tuple:
     # head: 16 bytes, qh: 32, qs: 128
-    scale, offset = _scale_and_offset(base, block, unit)
-    high = load_words(base, block + 16, 8, 16)
-    low = load_words(base, block + 48 + 32 * (unit // 2), 8, 16)
+    scale, offset = _scale_and_offset(base, block, unit, WIDEST)
+    high = load_words(base, block + 16, 8, WIDEST)
+    low = load_words(base, block + 48 + 32 * (unit // 2), 8, WIDEST)
     codes = ()
     for i in tl.static_range(8):
         codes += (((low[i] >> 4 * (unit % 2)) & 0x0F0F0F0F) | (((high[i] >> unit) & 0x01010101) << 4),)
