@@ -51,8 +51,11 @@ class Space:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"another process has held {lock.name} for {LOCK_SECONDS:.0f} s")
                 time.sleep(0.02)
-            (self.folder / PARTIAL).unlink(missing_ok=True)
-            yield
+            try:
+                (self.folder / PARTIAL).unlink(missing_ok=True)
+                yield
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a forked child has the file too
 
     def spans(self) -> list[Held]:
         """Of every model, least recently used first."""

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -24,7 +24,8 @@ from strata_vllm.monitoring.families import Sample
 
 logger = init_logger(f"vllm.{__name__}")
 
-READERS = 8
+READERS = 16
+IDLE_SECONDS = 0.01  # that a step with no tokens waits for a load, and so the most that a new request is held up
 # A save competes with steps for the GIL and a core, so it rests beside them, for this many times as long as it works.
 REST, BUSY_SECONDS = 3.0, 0.1
 SAVER_NICENESS = 19  # of its thread alone: a layer waits for whichever of the CPU lane's threads loses its core
@@ -58,6 +59,7 @@ class Transfers:
         self._bytes_read = self._bytes_written = self._num_rejected = self._num_unsaved = self._restored_tokens = 0
         self._quiet_until: dict[str, float] = {}  # by message
         self._busy_until = 0.0
+        self._last_load: Future[None] | None = None
         self._last_save = self._saver.submit(self._open)
 
     def step_began(self) -> None:
@@ -70,10 +72,15 @@ class Transfers:
         if jobs.loads or jobs.saves:
             after = torch.cuda.current_stream(self._device).record_event() if self._stream else None
             for job in jobs.loads:
-                self._loader.submit(self._load, _Begun(job, generation, after))
+                self._last_load = self._loader.submit(self._load, _Begun(job, generation, after))
             for job in jobs.saves:
                 self._last_save = self._saver.submit(self._save, _Begun(job, generation, after))
         self._restored_tokens = jobs.restored_tokens
+
+    def wait_if_idle(self) -> None:
+        """vLLM polls for a load with an empty step every millisecond, and each takes the GIL from the readers."""
+        if self._last_load and time.monotonic() >= self._busy_until:
+            wait([self._last_load], IDLE_SECONDS)
 
     def abandon(self) -> None:
         """Once this returns, no job that has been started touches a block again."""

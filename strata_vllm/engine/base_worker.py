@@ -150,7 +150,10 @@ class StrataWorker(Worker, ABC):
         if not (self.monitor and num_tokens):
             output = self._execute(step)
             self._start_transfers(step)
-            return self.transfers.report(output) if self.transfers and self.monitor else output
+            if not (self.transfers and self.monitor):
+                return output
+            self.transfers.wait_if_idle()
+            return self.transfers.report(output)
         self.monitor.step_began()
         if self.transfers:
             self.transfers.step_began()

@@ -154,10 +154,17 @@ def test_an_entry_under_another_name_is_rejected(tmp_path):
     assert not worker.restores(1)
 
 
-def save_until_killed(folder, conversation, num_calls, limit):
+def save_until_killed(folder, conversation, first_function, num_calls, limit):
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    calls = itertools.count()
-    threading.setprofile(lambda *_: next(calls) == num_calls and os.kill(os.getpid(), signal.SIGKILL))
+    calls = 0
+
+    def count(frame, *_):
+        nonlocal calls
+        calls += calls > 0 or frame.f_code.co_name == first_function
+        if calls == num_calls:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.setprofile(count)
     for again in itertools.count():
         Worker(folder, limit=limit).compute(conversation + again).save(conversation + again)
 
@@ -166,7 +173,9 @@ def save_until_killed(folder, conversation, num_calls, limit):
 def test_kill_9_at_20_points_leaves_nothing_wrong(tmp_path):
     rng, limit, num_cut_short = random.Random(0), MIB, 0
     for conversation in range(0, 200, 10):
-        arguments = tmp_path, conversation, rng.randrange(1000, 12000), limit
+        # Most calls are in making room, so half of the kills are aimed at the writing.
+        point = ("_save", rng.randrange(1000, 12000)) if conversation % 20 else ("_replace", rng.randrange(1, 1000))
+        arguments = tmp_path, conversation, *point, limit
         child = multiprocessing.get_context("fork").Process(target=save_until_killed, args=arguments)
         child.start()
         child.join(60)
@@ -182,6 +191,19 @@ def test_kill_9_at_20_points_leaves_nothing_wrong(tmp_path):
         assert sum(held.num_bytes for held in Space(tmp_path).spans()) <= limit
 
     assert num_cut_short >= 5
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_save_does_not_keep_the_lock(tmp_path):
+    child = multiprocessing.get_context("fork").Process(target=signal.pause)
+    with Space(tmp_path).locked():
+        child.start()
+    try:
+        worker = Worker(tmp_path).compute(1)
+        worker.save(1)
+        assert worker.restores(1)
+    finally:
+        child.kill()
 
 
 def test_the_limit_holds_and_the_least_recently_used_goes(tmp_path):
@@ -242,6 +264,24 @@ def test_nothing_is_saved_once_the_models_files_have_changed(tmp_path):
     Worker(tmp_path, check=lambda: 1 / 0).compute(1).save(1)
 
     assert not files_in(tmp_path)
+
+
+def test_an_empty_step_waits_for_a_load_unless_others_have_tokens(tmp_path, monkeypatch):
+    Worker(tmp_path).compute(1).save(1)
+    worker, released = Worker(tmp_path), threading.Event()
+    monkeypatch.setattr(KvLayer, "put", lambda *_: released.wait(30))
+    monkeypatch.setattr("strata_vllm.conversations.transfers.IDLE_SECONDS", 60)
+    worker.transfers.start(Jobs(loads=[Job("load", spans_of(1), (worker.table,))]), has_failed=False)
+
+    def has_loaded(busy_seconds):
+        monkeypatch.setattr("strata_vllm.conversations.transfers.BUSY_SECONDS", busy_seconds)
+        worker.transfers.step_began()
+        worker.transfers.wait_if_idle()
+        return worker.transfers.report(EMPTY_MODEL_RUNNER_OUTPUT).kv_connector_output is not None
+
+    assert not has_loaded(busy_seconds=60)
+    threading.Timer(0.1, released.set).start()
+    assert has_loaded(busy_seconds=0)
 
 
 def test_abandoning_waits_for_the_threads_at_the_blocks_and_keeps_the_rest_out(tmp_path, monkeypatch):
