@@ -42,9 +42,9 @@ def test_matvec_matches_ggmls_weights(qtype, device):
 
 
 @pytest.mark.parametrize("name", ["Q2_0", "IQ3_S", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K"])
-def test_a_tall_matrix_times_one_token_matches_ggmls_weights(name, device, monkeypatch):
-    if name.endswith("K"):
-        monkeypatch.setattr(dense, "HEAD_ROWS_PER_SM", 0)
+@pytest.mark.parametrize("head_rows_per_sm", [0, dense.HEAD_ROWS_PER_SM])
+def test_a_tall_matrix_times_one_token_matches_ggmls_weights(name, head_rows_per_sm, device, monkeypatch):
+    monkeypatch.setattr(dense, "HEAD_ROWS_PER_SM", head_rows_per_sm)
     monkeypatch.setattr(dense, "TALL_ROWS_PER_SM", 0)
     monkeypatch.setattr(dense, "matvec", None)
     blocks, weights = random_blocks(BY_NAME[name], 21, 1024)
