@@ -64,14 +64,22 @@ class Entries:
     def read(
         self, span: Span, layer: str, form: str, num_bytes: int, allocate: Callable[[int], Any] = bytearray
     ) -> memoryview:
+        """As `read_into`, with a buffer from `allocate`."""
+        self.read_into(span, layer, form, payload := memoryview(allocate(num_bytes)))
+        return payload
+
+    def read_into(self, span: Span, layer: str, form: str, payload: memoryview) -> None:
         """Raises FileNotFoundError or Damaged. A damaged entry is deleted, so that it is saved again."""
-        path, data = self.path(span, layer), memoryview(allocate(HEADER_BYTES + num_bytes + 1))
+        path, header, excess = self.path(span, layer), bytearray(HEADER_BYTES), bytearray(1)
         try:
-            with path.open("rb", buffering=0) as file:
-                payload = data[HEADER_BYTES : file.readinto(data)]
-            if len(payload) == num_bytes and data[:HEADER_BYTES] == _header(span, layer, form, payload):
-                return payload
-            fault = "it fails its checksum" if len(payload) == num_bytes else "its size is wrong"
+            file = os.open(path, os.O_RDONLY)
+            try:
+                is_whole = os.readv(file, [header, payload, excess]) == HEADER_BYTES + len(payload)
+            finally:
+                os.close(file)
+            if is_whole and header == _header(span, layer, form, payload):
+                return
+            fault = "it fails its checksum" if is_whole else "its size is wrong"
         except FileNotFoundError:
             raise
         except OSError as error:

@@ -15,9 +15,10 @@ from vllm.logger import init_logger
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 
 from strata_placement.sizes import format_size
-from strata_vllm.conversations.entries import HEADER_BYTES, Damaged, Entries, Span, names_in
+from strata_vllm.conversations.entries import HEADER_BYTES, Entries, Span, names_in
 from strata_vllm.conversations.layers import Layer
 from strata_vllm.conversations.messages import Job, Jobs, Saved
+from strata_vllm.conversations.runs import Run, runs_of
 from strata_vllm.conversations.space import SPAN_BYTES, Space, mark_used, on_disk
 from strata_vllm.monitoring import families
 from strata_vllm.monitoring.families import Sample
@@ -165,12 +166,13 @@ class Transfers:
         try:
             mark_used([self._entries.path(span) for span in job.spans])
             self._wait_for_steps(begun)
-            # All are read even if one is bad, so that the next save replaces every bad one.
-            reads = [self._readers.submit(self._read, begun, *entry) for entry in self._entries_of(job)]
-            faults = [fault for read in reads if (fault := read.exception())]
-            num_bytes = sum(read.result() for read in reads if not read.exception())
+            reads = [self._readers.submit(self._read, begun, run) for run in runs_of(self._layers, _spans_of(job))]
+            for read in reads:  # none may still be at the blocks once the job is reported
+                read.exception()
+            faults = [fault for read in reads for fault in read.result()[1]]
+            num_bytes = sum(read.result()[0] for read in reads)
             self._bytes_read += num_bytes
-            self._num_rejected += sum(isinstance(fault, Damaged | FileNotFoundError) for fault in faults)
+            self._num_rejected += len(faults)
             if faults:
                 raise faults[0]
             is_whole = True
@@ -185,19 +187,14 @@ class Transfers:
         finally:
             self._loaded.append((job.name, is_whole))
 
-    def _read(self, begun: _Begun, span: Span, layer: Layer) -> int:
-        num_bytes = layer.num_bytes(span.end - span.first)
-        try:
-            read = self._entries.read(span, layer.name, layer.form, num_bytes, lambda n: self._host_bytes(n).numpy())
-            data = torch.frombuffer(read, dtype=torch.uint8)
-        except FileNotFoundError:
-            if not layer.is_draft:
-                raise
-            data, num_bytes = torch.zeros(num_bytes, dtype=torch.uint8), 0  # worse drafts, and the same answers
-        with self._blocks_of(begun):
-            on_device = data.to(self._device, non_blocking=True)
-            layer.put(begun.job.tables[layer.group], max(span.first, begun.job.first), span.end, on_device)
-        return num_bytes
+    def _read(self, begun: _Begun, run: Run) -> tuple[int, list[Exception]]:
+        job, buffer = begun.job, self._host_bytes(run.num_bytes)
+        num_bytes, faults = run.read(self._entries, buffer.numpy())
+        if not faults:
+            with self._blocks_of(begun):
+                first, on_device = max(run.spans[0].first, job.first), buffer.to(self._device, non_blocking=True)
+                run.layer.put(job.tables[run.layer.group], first, run.spans[-1].end, on_device)
+        return num_bytes, faults
 
     def _host_bytes(self, num_bytes: int) -> torch.Tensor:
         """Torch reuses pinned buffers, which also spares each entry its page faults."""
@@ -205,7 +202,7 @@ class Transfers:
 
     def _entries_of(self, job: Job) -> list[tuple[Span, Layer]]:
         """Recurrent state comes last, so that a save that is cut short is no hit."""
-        spans = [span for span in job.spans if span.end > job.first]
+        spans = _spans_of(job)
         kv = [(span, layer) for span in spans for layer in self._layers if not layer.is_state]
         return kv + [(spans[-1], layer) for layer in self._layers if layer.is_state]
 
@@ -243,6 +240,10 @@ class Transfers:
         if time.monotonic() >= self._quiet_until.get(message, 0.0):
             self._quiet_until[message] = time.monotonic() + WARNING_SECONDS
             logger.warning(message, *args)
+
+
+def _spans_of(job: Job) -> list[Span]:
+    return [span for span in job.spans if span.end > job.first]
 
 
 def _drain(items: deque) -> Iterator:

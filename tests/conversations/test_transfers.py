@@ -117,6 +117,36 @@ def test_a_save_rests_only_beside_steps(tmp_path, is_stepping, monkeypatch):
     assert len(rests) == len(files_in(tmp_path)) * is_stepping
 
 
+@pytest.mark.parametrize("run_bytes", [1, 128 << 10, MIB])  # one, two and all of attention's spans
+def test_the_length_of_runs_does_not_change_what_is_restored(tmp_path, run_bytes, monkeypatch):
+    monkeypatch.setattr("strata_vllm.conversations.runs.RUN_BYTES", run_bytes)
+    before, after = (Worker(tmp_path, num_drafts=1).compute(conversation) for conversation in (1, 2))
+    before.save(1)
+    before.entries.path(spans_of(1)[1], "draft").unlink()
+
+    assert after.restores(1)
+
+    drafts = before.by_token(before.draft).view(END, -1)
+    drafts[SPAN_TOKENS : 2 * SPAN_TOKENS] = 0
+    assert agree(before, after)
+    assert torch.equal(after.by_token(after.draft), drafts.flatten())
+
+
+def test_every_bad_entry_of_a_run_is_found_by_one_restore(tmp_path):
+    worker = Worker(tmp_path).compute(1)
+    worker.save(1)
+    short, missing, long = (worker.entries.path(span, "kv") for span in spans_of(1))
+    short.write_bytes(short.read_bytes()[:-1])
+    missing.unlink()
+    long.write_bytes(long.read_bytes() + b"0")
+
+    assert not worker.restores(1)
+
+    assert worker.count("rejected_total") == 3
+    worker.save(1)
+    assert worker.restores(1)
+
+
 def test_blocks_that_memory_already_holds_are_left_alone(tmp_path):
     before, after = Worker(tmp_path).compute(1), Worker(tmp_path)
     before.save(1)
