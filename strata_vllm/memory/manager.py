@@ -108,9 +108,11 @@ class VramManager:
             helper.guard()
         free = self.gauge.free_bytes()
         if free < self.reserve:
+            overrun = self._driver.torch_bytes() - self._torch_at_rest - self.lent_bytes - SLACK_BYTES
             pages = self._rebalance() if self._cache.num_bytes else 0
             self.pages_shed += pages
-            self._warning.give(free, self.reserve, pages, self._cache.num_slots)
+            if free + max(0, overrun) < self.reserve:  # else our own steps are the cause, which no user can mend
+                self._warning.give(free, self.reserve, pages, self._cache.num_slots)
         elif self._cache.can_grow and self._lendable(free) - self._cache.num_bytes >= self.lent_bytes + 2 * PAGE_BYTES:
             self._rebalance()
 

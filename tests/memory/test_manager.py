@@ -131,6 +131,18 @@ def test_the_guard_sheds_warns_once_and_takes_pages_back(rig, log):
     assert rig.memory.gauge.lowest_free == 50 * MIB
 
 
+@pytest.mark.parametrize("others_bytes", [0, 64 * MIB])
+def test_the_guard_blames_other_programs_only_for_what_they_took(rig, log, others_bytes):
+    full, spent = rig.cache.num_bytes, SLACK_BYTES + PAGE_BYTES + MIB
+    rig.driver.torch_bytes, rig.card.others_bytes = lambda: spent, others_bytes
+
+    rig.memory.guard()
+
+    assert rig.cache.num_bytes < full
+    assert rig.memory.gauge.free_bytes() >= RESERVE
+    assert ("Close other programs" in log.text) == bool(others_bytes)
+
+
 def test_running_out_of_memory_shrinks_the_cache_for_a_while(rig, monkeypatch):
     full = rig.cache.num_bytes
     monkeypatch.setattr(manager, "CAUTION_SECONDS", 1000)
