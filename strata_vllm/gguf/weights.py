@@ -84,7 +84,7 @@ class Weight:
 
     def _reorder(self, blocks: torch.Tensor, qtype: QuantType) -> torch.Tensor:
         if self.rows:
-            blocks = blocks[self.rows.sources()]
+            blocks = blocks.index_select(0, self.rows.sources())  # indexing would copy byte by byte
         if self.columns and self.input_order is None:
             sources = self.columns.sources()[:: qtype.block_weights] // qtype.block_weights
             blocks = blocks.unflatten(1, (-1, qtype.block_bytes))[:, sources].flatten(1)

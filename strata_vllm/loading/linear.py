@@ -19,6 +19,15 @@ def head_sources(gguf: GgufModel) -> dict[str, Weight]:
     return {name: gguf.dense[name]}
 
 
+def _stack(parts: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """Joining them on the host first would take longer than reading them."""
+    heights = [len(part) for part in parts]
+    blocks = parts[0].new_empty(sum(heights), parts[0].shape[1], device=device)
+    for rows, part in zip(blocks.split(heights), parts, strict=True):
+        rows.copy_(part)
+    return blocks
+
+
 class PackedLinearMethod(LinearMethodBase):
     """vLLM stacks several projections in one layer, and each can have its own type. The loader calls `load`."""
 
@@ -40,7 +49,7 @@ class PackedLinearMethod(LinearMethodBase):
         first = next(iter(self.sources.values()))
         parts = [part for weight in self.sources.values() for part in weight.read_blocks()]
         for qtype, alike in groupby(parts, key=lambda part: part[0]):
-            blocks = torch.cat([blocks for _, blocks in alike]).to(self._device)
+            blocks = _stack([blocks for _, blocks in alike], self._device)
             self._parts.append((blocks, dense.PackedMatrix(blocks.data_ptr(), qtype, len(blocks), first.shape[1])))
             grid_of(qtype, self._device)
         if (order := first.input_order) is not None:
