@@ -72,12 +72,15 @@ def format_tables(runs: Sequence[Run]) -> str:
 
 
 def plot(runs: Sequence[Run], path: Path) -> None:
-    """Decode and prefill against the cap."""
+    """Decode and prefill against the cap, at the lengths that the first name was measured with."""
     from matplotlib.figure import Figure
 
     tables = {cap / GIB: best_figures(runs, cap) for cap in sorted({run.cap_bytes for run in runs if run.cap_bytes})}
     rows = dict.fromkeys(
-        row for table in tables.values() for row in table if row[0].startswith(("Decode of", "Prefill"))
+        row
+        for table in tables.values()
+        for row, cells in table.items()
+        if row[0].startswith(("Decode of", "Prefill")) and runs[0].name in cells
     )
     if not rows:
         raise ValueError("there is nothing to plot. Give each run its --cap.")
@@ -87,7 +90,7 @@ def plot(runs: Sequence[Run], path: Path) -> None:
             points = {cap: table[row][name] for cap, table in tables.items() if name in table.get(row, {})}
             axes.plot(list(points), list(points.values()), marker="o", label=name)
         axes.set(title=row[0], xlabel="VRAM cap, GiB", ylabel=row[1], xticks=list(tables), ylim=0)
-        axes.legend()
+        axes.legend(loc="lower right")
     figure.savefig(path)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import compare
 from benchmarks.endpoint import TimedCompletion
-from benchmarks.results import Run, append_run, format_tables, read_runs
+from benchmarks.results import Run, append_run, format_tables, plot, read_runs
 from benchmarks.speed import Report
 from benchmarks.workload import make_workload
 from strata_placement.sizes import GIB
@@ -61,6 +61,15 @@ def test_a_ratio_is_to_the_best_sound_run_of_the_others_under_the_same_cap():
     ]
     rows = [line.replace(" ", "").split("|")[2:-1] for line in format_tables(runs).splitlines()[2:5]]
     assert rows == [["100.0", "50.0", "2.00"], ["3,000", "2,000", "1.50"], ["0.500", "1.50", "3.00"]]
+
+
+def test_a_plot_has_no_panel_for_a_length_that_only_the_peer_ran(tmp_path):
+    runs = [Run("ours", "", GIB, REPORT), Run("peer", "", GIB, replace(REPORT, reply_tokens=16))]
+
+    plot(runs, tmp_path / "speed.svg")
+
+    drawn = (tmp_path / "speed.svg").read_text()
+    assert "Decode of 512" in drawn and "Prefill of 8,192" in drawn and "Decode of 16" not in drawn
 
 
 def test_a_long_context_ends_in_ids_that_no_earlier_request_had():
