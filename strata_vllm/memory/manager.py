@@ -108,10 +108,10 @@ class VramManager:
             helper.guard()
         free = self.gauge.free_bytes()
         if free < self.reserve:
-            overrun = self._driver.torch_bytes() - self._torch_at_rest - self.lent_bytes - SLACK_BYTES
+            overrun = self._overrun(self._driver.torch_bytes())
             pages = self._rebalance() if self._cache.num_bytes else 0
             self.pages_shed += pages
-            if free + max(0, overrun) < self.reserve:  # else our own steps are the cause, which no user can mend
+            if free + overrun < self.reserve:  # else our own steps are the cause, which no user can mend
                 self._warning.give(free, self.reserve, pages, self._cache.num_slots)
         elif self._cache.can_grow and self._lendable(free) - self._cache.num_bytes >= self.lent_bytes + 2 * PAGE_BYTES:
             self._rebalance()
@@ -132,12 +132,16 @@ class VramManager:
     def _set_loan(self, num_tokens: int, logprob_bytes: int) -> int:
         """Returns how many pages the cache gave up."""
         self._driver.synchronize()
-        overrun = self._driver.peak_torch_bytes() - self._torch_at_rest - self.lent_bytes - SLACK_BYTES
+        overrun = self._overrun(self._driver.peak_torch_bytes())
         if self.is_open and self.lent_bytes and not self._logprob_bytes and overrun > 0:
             self.prompt_cost = replace(self.prompt_cost, fixed=self.prompt_cost.fixed + overrun)
         self._empty_torch()  # blocks cached for one size of step rarely fit another
         self.lent_tokens, self._logprob_bytes = num_tokens, logprob_bytes
         return self._rebalance()
+
+    def _overrun(self, torch_bytes: int) -> int:
+        """What steps took beyond their loan and the slack."""
+        return max(0, torch_bytes - self._torch_at_rest - self.lent_bytes - SLACK_BYTES)
 
     def _empty_torch(self) -> None:
         self._experts.release_staging()
