@@ -166,9 +166,9 @@ class Transfers:
         try:
             mark_used([self._entries.path(span) for span in job.spans])
             self._wait_for_steps(begun)
-            reads = [self._readers.submit(self._read, begun, run) for run in runs_of(self._layers, _spans_of(job))]
-            for read in reads:  # none may still be at the blocks once the job is reported
-                read.exception()
+            spans = [span for span in job.spans if span.end > job.first]
+            reads = [self._readers.submit(self._read, begun, run) for run in runs_of(self._layers, spans)]
+            wait(reads)  # even if one raises, none may still be at the blocks once the job is reported
             faults = [fault for read in reads for fault in read.result()[1]]
             num_bytes = sum(read.result()[0] for read in reads)
             self._bytes_read += num_bytes
@@ -202,9 +202,8 @@ class Transfers:
 
     def _entries_of(self, job: Job) -> list[tuple[Span, Layer]]:
         """Recurrent state comes last, so that a save that is cut short is no hit."""
-        spans = _spans_of(job)
-        kv = [(span, layer) for span in spans for layer in self._layers if not layer.is_state]
-        return kv + [(spans[-1], layer) for layer in self._layers if layer.is_state]
+        kv = [(span, layer) for span in job.spans for layer in self._layers if not layer.is_state]
+        return kv + [(job.spans[-1], layer) for layer in self._layers if layer.is_state]
 
     def _wait_for_steps(self, begun: _Begun) -> None:
         while begun.after and not begun.after.query():  # `synchronize` would spin on a core that the CPU lane wants
@@ -240,10 +239,6 @@ class Transfers:
         if time.monotonic() >= self._quiet_until.get(message, 0.0):
             self._quiet_until[message] = time.monotonic() + WARNING_SECONDS
             logger.warning(message, *args)
-
-
-def _spans_of(job: Job) -> list[Span]:
-    return [span for span in job.spans if span.end > job.first]
 
 
 def _drain(items: deque) -> Iterator:
