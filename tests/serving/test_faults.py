@@ -81,15 +81,15 @@ def test_the_cache_gives_way_to_another_program_and_returns(rig):
     wait_until(lambda: metric(rig.server.url, "strata_cache_slots") > 0)
     slots = metric(rig.server.url, "strata_cache_slots")
 
-    (rig.folder / "neighbour").write_text(str(int(metric(rig.server.url, "strata_vram_free_bytes")) - (50 << 20)))
+    (rig.folder / "crowded-0").write_text(str(50 << 20))
     wait_until(lambda: metric(rig.server.url, "strata_cache_slots") == 0)
     rig.check()
-    (rig.folder / "neighbour").unlink()
+    (rig.folder / "crowded-0").unlink()
 
     wait_until(lambda: metric(rig.server.url, "strata_cache_slots") == slots)
     assert rig.log().count(f"{CARD} has 50 MiB free, under its reserve") == rig.log().count("under its reserve") == 1
     assert metric(rig.server.url, "strata_cache_pages_shed_total", gpu="3") > 0
-    assert metric(rig.server.url, "strata_vram_free_low_water_bytes") <= 50 << 20
+    assert metric(rig.server.url, "strata_vram_free_low_water_bytes") == 50 << 20
 
 
 def test_a_stall_is_reported_with_the_cards_memory(rig):

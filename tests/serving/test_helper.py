@@ -54,10 +54,10 @@ def test_logprobs_match_transformers_with_most_experts_on_the_helper(rig):
 def test_a_helper_that_runs_low_gives_way_under_its_own_name(rig):
     stage_slots = rig.read("strata_cache_slots", STAGE)
 
-    (rig.folder / "helper-neighbour").write_text(str(int(rig.read("strata_vram_free_bytes")) - (50 << 20)))
+    (rig.folder / "crowded-helper").write_text(str(50 << 20))
     wait_until(lambda: rig.read("strata_cache_pages_shed_total") > 0 == rig.read("strata_cache_slots"))
     assert rig.read("strata_cache_slots", STAGE) == stage_slots
-    (rig.folder / "helper-neighbour").unlink()
+    (rig.folder / "crowded-helper").unlink()
 
     wait_until(lambda: rig.read("strata_cache_slots") == 64)
     assert rig.log().count("GPU 4 (Pretend) has 50 MiB free") == rig.log().count("under its reserve") == 1

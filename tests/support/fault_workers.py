@@ -21,6 +21,25 @@ def take(name):
     return True
 
 
+class CrowdedCard:
+    """While the file exists, another program leaves only as many bytes as it says."""
+
+    def __init__(self, card, path):
+        self._card, self._path = card, path
+
+    def __getattr__(self, name):
+        return getattr(self._card, name)
+
+    def __str__(self):
+        return str(self._card)
+
+    def free_bytes(self):
+        try:
+            return int(self._path.read_text())
+        except (FileNotFoundError, ValueError):
+            return self._card.free_bytes()
+
+
 class Faulty:
     """Faults strike in the third layer's experts, when earlier layers have already advanced their state."""
 

@@ -5,7 +5,7 @@ import time
 import torch
 
 from strata_vllm.monitoring import monitor
-from tests.support.fault_workers import faults, take
+from tests.support.fault_workers import CrowdedCard, faults, take
 
 if torch.cuda.is_available():
     from strata_vllm.engine.gpu_worker import GpuWorker as Base
@@ -13,32 +13,10 @@ else:
     from tests.support.simulated_card import QuickSimulatedWorker as Base
 
 
-class CrowdedCard:
-    """While the file exists, another program leaves only as many bytes as it says."""
-
-    def __init__(self, card, path):
-        self._card, self._path = card, path
-
-    def __getattr__(self, name):
-        return getattr(self._card, name)
-
-    def __str__(self):
-        return str(self._card)
-
-    def free_bytes(self):
-        try:
-            return int(self._path.read_text())
-        except (FileNotFoundError, ValueError):
-            return self._card.free_bytes()
-
-
 class FaultyStage(Base):
     def _open_card(self):
         monitor.REPORT_SECONDS = 8.0
-        card = super()._open_card()
-        if self.assignment.card is None:
-            card.index += self.rank
-        return CrowdedCard(card, faults() / f"crowded-{self.rank}")
+        return CrowdedCard(super()._open_card(), faults() / f"crowded-{self.rank}")
 
     def load_model(self, **kwargs):
         super().load_model(**kwargs)

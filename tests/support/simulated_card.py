@@ -8,7 +8,7 @@ from strata_vllm.engine import warmup
 from strata_vllm.engine.elastic_worker import ElasticWorker
 from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.monitoring import monitor
-from tests.support.fault_workers import Faulty, faults
+from tests.support.fault_workers import CrowdedCard, Faulty, faults
 from tests.support.host_driver import HostDriver, PretendCard
 
 EVERY_STEP = warmup._steps
@@ -22,7 +22,9 @@ class SimulatedWorker(Faulty, ElasticWorker, PatchedCpuWorker):
         experts.matvec_tiling = lambda qtype, num_columns: Tiling(128, 4, 4)  # the interpreter pays by the program
         experts.ExpertPass.run_window = experts.ExpertPass.run_lane  # whose programs can be made that large
         self._host_driver = HostDriver(capacity=2 << 30, granule=1 << 16)
-        return CardWithNeighbour(self._host_driver)
+        card = PretendCard(self._host_driver)
+        card.index += self.rank
+        return CrowdedCard(card, faults() / f"crowded-{self.rank}")
 
     def _warm_up_steps(self, worker, longest):
         """Stages must stay in step through all of them. Alone, they would only take time."""
@@ -30,13 +32,6 @@ class SimulatedWorker(Faulty, ElasticWorker, PatchedCpuWorker):
 
     def _open_driver(self):
         return self._host_driver
-
-
-class CardWithNeighbour(PretendCard):
-    @property
-    def others_bytes(self):
-        path = faults() / "neighbour"
-        return int(path.read_text() or 0) if path.exists() else 0
 
 
 class QuickSimulatedWorker(SimulatedWorker):

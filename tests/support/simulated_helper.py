@@ -7,7 +7,7 @@ from dataclasses import replace
 from strata_vllm.engine import warmup
 from strata_vllm.helping import cards
 from strata_vllm.options.assignment import AssignedCard
-from tests.support.fault_workers import faults
+from tests.support.fault_workers import CrowdedCard, faults
 from tests.support.helpers import speeds_of
 from tests.support.host_driver import HostDriver, PretendCard
 
@@ -15,18 +15,14 @@ from tests.support.host_driver import HostDriver, PretendCard
 class TuringCard(PretendCard):
     index, capability = 4, (7, 5)
 
-    @property
-    def others_bytes(self):
-        path = faults() / "helper-neighbour"
-        return int(path.read_text() or 0) if path.exists() else 0
-
 
 class SimulatedHelpedWorker(SimulatedWorker):
     _helper_driver = HostDriver(capacity=1 << 30, granule=1 << 16)
 
     @property
     def assignment(self):
-        helper = AssignedCard(TuringCard(self._helper_driver), cap=None, reserve=100 << 20, device_index=1)
+        card = CrowdedCard(TuringCard(self._helper_driver), faults() / "crowded-helper")
+        helper = AssignedCard(card, cap=None, reserve=100 << 20, device_index=1)
         return replace(super().assignment, helpers=(helper,))
 
     def _open_helper_driver(self, device_index):
