@@ -8,16 +8,18 @@ from strata_vllm.monitoring import monitor
 from tests.support.fault_workers import CrowdedCard, faults, take
 
 if torch.cuda.is_available():
-    from strata_vllm.engine.gpu_worker import GpuWorker as Base
+    from strata_vllm.engine.gpu_worker import GpuWorker
+
+    class Base(GpuWorker):
+        def _open_card(self):
+            monitor.REPORT_SECONDS = 8.0
+            return CrowdedCard(super()._open_card(), faults() / f"crowded-{self.rank}")
+
 else:
     from tests.support.simulated_card import QuickSimulatedWorker as Base
 
 
 class FaultyStage(Base):
-    def _open_card(self):
-        monitor.REPORT_SECONDS = 8.0
-        return CrowdedCard(super()._open_card(), faults() / f"crowded-{self.rank}")
-
     def load_model(self, **kwargs):
         super().load_model(**kwargs)
         runner = self.model_runner
