@@ -69,7 +69,7 @@ def time_experts(weights: torch.Tensor, shape: ExpertShape, num_tokens: int) -> 
     def run(i: int) -> None:
         work = ExpertPass(shape, x, steps[i], addresses)
         if num_tokens <= 64:
-            (work.run_lane if num_tokens == 1 else work.run_window)(lanes, 0)
+            work.run_decode(lanes, 0)
         else:
             work.run_range(grouping.group_pairs(steps[i], EXPERTS, 32 if num_tokens < 1024 else 128), range(EXPERTS))
 

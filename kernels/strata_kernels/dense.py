@@ -10,6 +10,7 @@ import triton.language as tl
 from strata_kernels.formats import format_of, grid_of
 from strata_kernels.one_token import ROW_THREADS, multiply_token
 from strata_kernels.quant_types import QuantType
+from strata_kernels.shared_memory import stage
 from strata_kernels.tiles import expand_tile, multiply_rows, units_per_tile
 from strata_kernels.window import ROWS, VECTORS, Split, eighth_of_thread, multiply_window
 
@@ -17,6 +18,8 @@ MAX_MATVEC_TOKENS, MAX_WINDOW_TOKENS = 16, 64  # beyond these, expanding the wei
 MOST_GROUPS = 2  # of vectors, in one program
 TALL_ROWS_PER_SM, HEAD_ROWS_PER_SM = 96, 768  # with fewer, threads that take several rows would leave the card idle
 EXPANDED_BYTES = 48 << 20  # the most that is held expanded at a time
+STAGED_PER_SM = 4  # programs, so that some compute while others wait for their rows
+MOST_SHARED_BYTES, OTHER_SHARED_BYTES = 48 << 10, 3 << 10  # CUDA's limit for a program; what CUDA and the sums take
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,25 @@ def matvec_tiling(qtype: QuantType, num_columns: int) -> Tiling:
 
 def window_split(num_columns: int, num_turns: int = 5) -> Split:
     """About that many turns for each warp."""
-    return Split(warps=min(8, max(2, triton.next_power_of_2(triton.cdiv(num_columns, num_turns * 128)))))
+    return Split(warps=min(8, triton.next_power_of_2(triton.cdiv(num_columns, num_turns * 128))))
 
 
 def count_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def shared_bytes_per_sm(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
+
+
+def suits_staging(qtypes: tuple[QuantType, ...], x: torch.Tensor) -> bool:
+    """Whether a window's rows and grids fit in shared memory. Turing, which has no bfloat16, cannot stage."""
+    halves = qtypes[0], qtypes[-1]
+    if x.dtype != torch.bfloat16 or any(qtype.is_float for qtype in halves):
+        return False
+    num_bytes = sum(ROWS.value * qtype.num_bytes(x.shape[1]) for qtype in halves)
+    num_bytes += sum(format_of(qtype).grid_bytes for qtype in set(halves))
+    return num_bytes + OTHER_SHARED_BYTES <= min(MOST_SHARED_BYTES, shared_bytes_per_sm(x.device) // STAGED_PER_SM)
 
 
 @triton.jit(do_not_specialize=["address", "first_row", "num_rows"])
@@ -164,6 +181,10 @@ def _window(
     first_token, first_row = tl.program_id(0) % num_passes * GROUPS * VECTORS, tl.program_id(0) // num_passes * 2 * ROWS
     eighth = eighth_of_thread(SPLIT.warps)
     base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
+    if SPLIT.stages:
+        base, _, grid, _ = stage(
+            (base,), num_rows - first_row, grid, grid, (FORMAT, FORMAT), 2 * ROWS, COLUMNS, SPLIT.warps
+        )
     halves, vectors = (), ()
     for half in tl.static_range(2):
         halves += ((base, tl.minimum(eighth + half * ROWS, num_rows - 1 - first_row) * ROW_BYTES),)
@@ -181,7 +202,9 @@ def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     num_programs = triton.cdiv(matrix.num_rows, 2 * ROWS.value)
     groups = min(MOST_GROUPS, triton.cdiv(len(x), VECTORS.value))
     leaves_card_idle = num_programs <= 2 * count_sms(x.device)
-    split = window_split(matrix.num_columns, 3 if leaves_card_idle else 5)._replace(prefetches=True)
+    stages = suits_staging((matrix.qtype,), x)
+    split = window_split(matrix.num_columns, 3 if leaves_card_idle else 5)
+    split = split._replace(prefetches=not stages, stages=stages)
     _window[(num_programs * triton.cdiv(len(x), groups * VECTORS.value),)](
         out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
         format_of(matrix.qtype), matrix.num_columns, groups, split, num_warps=split.warps,

@@ -12,10 +12,11 @@ import torch
 import triton
 import triton.language as tl
 
-from strata_kernels.dense import Tiling, matvec_tiling, window_split
+from strata_kernels.dense import Tiling, matvec_tiling, suits_staging, window_split
 from strata_kernels.formats import format_of, grid_of
 from strata_kernels.grouping import PairGroups
 from strata_kernels.quant_types import QuantType
+from strata_kernels.shared_memory import stage
 from strata_kernels.tiles import expand_tile, multiply_rows, units_per_tile
 from strata_kernels.window import ROWS, VECTORS, eighth_of_thread, for_threads, multiply_window
 
@@ -149,6 +150,11 @@ def _compute_pairs(
         other_base, other_rows = _locate(addresses + PROJECTION.num_experts, first_row, eighth, UP_FORMAT, PROJECTION)
     else:
         other_base, other_rows = _locate(addresses, first_row, eighth + ROWS, FORMAT, PROJECTION)
+    if SPLIT.stages:
+        base, other_base, grid, up_grid = stage(
+            (base, other_base) if PROJECTION.gated else (base,), PROJECTION.rows - first_row, grid, up_grid,
+            (FORMAT, UP_FORMAT), ROWS if PROJECTION.gated else 2 * ROWS, PROJECTION.columns, SPLIT.warps,
+        )  # fmt: skip
     halves, vectors = ((base, rows), (other_base, other_rows)), (x + inputs * PROJECTION.columns,)
     upper, lower = multiply_window(halves, vectors, grid, up_grid, (FORMAT, UP_FORMAT), PROJECTION.columns, SPLIT)
     at = first_row + tl.arange(0, ROWS)[:, None]
@@ -258,7 +264,9 @@ class ExpertPass:
 
     def run_decode(self, lanes: torch.Tensor, lane: int) -> None:
         """`run_lane` or `run_window`, whichever suits the batch."""
-        is_window = len(self.ids) > 1 and self._halves[0].projection.rows % 8 == 0  # it loads eight at a time
+        gated = self._halves[0]
+        decodes_pairs = gated.x.dtype == torch.bfloat16 and not gated.qtypes[0].is_float  # quicker even for one token
+        is_window = (len(self.ids) > 1 or decodes_pairs) and gated.projection.rows % 8 == 0  # it loads eight at a time
         (self.run_window if is_window else self.run_lane)(lanes, lane)
 
     def run_lane(self, lanes: torch.Tensor, lane: int) -> None:
@@ -275,7 +283,8 @@ class ExpertPass:
         num_tokens, top_k = self.ids.shape
         most_tokens = VECTORS.value if num_tokens <= VECTORS.value else max(64, triton.next_power_of_2(num_tokens))
         for projection, qtypes, addresses, x, out in self._each_half():
-            split = window_split(projection.columns)
+            has_grid = any(format_of(qtype).grid_bytes for qtype in qtypes)  # the others gain nothing by staging
+            split = window_split(projection.columns)._replace(stages=has_grid and suits_staging(qtypes, x))
             _window[self.ids.numel(), triton.cdiv(projection.rows, ROWS.value * (1 if projection.gated else 2))](
                 out, x, self.ids, num_tokens, addresses, lanes, lane, *_decoding(qtypes, x.device), projection, split,
                 most_tokens, top_k, num_warps=split.warps,

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from strata_kernels.formats import decode
 from strata_kernels.formats.bits import INTERPRETED, load_words
-from strata_kernels.tiles import load_octet, octet_column, unit_weights
+from strata_kernels.pairs import decode_pairs, pack_pairs
+from strata_kernels.tiles import load_octet, octet_column
 
 ROWS = VECTORS = tl.constexpr(8)  # of a half, and of a group of vectors
 
@@ -22,6 +22,7 @@ class Split(NamedTuple):
 
     warps: int
     prefetches: bool = False  # each turn's weights into the L2, a turn ahead
+    stages: bool = False  # the caller copies the rows into shared memory first
 
 
 @triton.jit
@@ -110,21 +111,17 @@ def _weights(
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
     """A unit as 16 words of two weights. Past the row's end it repeats weights, and the vectors are zero."""
-    values = ()
     if FORMAT.block_weights == 1:
-        row = (half[0] + half[1]).to(tl.pointer_type(_float_type(FORMAT.name)))
+        row, values = (half[0] + half[1]).to(tl.pointer_type(_float_type(FORMAT.name))), ()
         for j in tl.static_range(4):
             values += load_octet(row, tl.minimum(32 * unit + 8 * j, COLUMNS - 8), 8)
+        words = pack_pairs(values, DTYPE)
     else:
         PER_BLOCK: tl.constexpr = FORMAT.block_weights // 32
         if COLUMNS % (32 * UNITS):
             unit = tl.minimum(unit, COLUMNS // 32 - 1)
         block = half[1] + unit // PER_BLOCK * FORMAT.block_bytes
-        codes, scales, offsets = decode(half[0], block, unit % PER_BLOCK, grid, FORMAT, 16)
-        values = unit_weights(codes, scales, offsets, FORMAT, DTYPE)
-    words = ()
-    for i in tl.static_range(16):
-        words += (_pack(values[2 * i], values[2 * i + 1], DTYPE),)
+        words = decode_pairs(half[0], block, unit % PER_BLOCK, grid, FORMAT, DTYPE)
     return words
 
 
@@ -156,21 +153,6 @@ def _add_products(
                 tile = _mma(upper[4 * j + i], lower[4 * j + i], pair, tile, vectors[v].dtype.element_ty)
         updated += tile
     return updated
-
-
-@triton.jit
-def _pack(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:
-        word = high.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32) << 16
-        word |= low.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32)
-    elif tl.float16 == DTYPE:  # Turing has no conversion of two at once
-        word = tl.inline_asm_elementwise(
-            "{ .reg .f16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b}; }",
-            "=r,f,f", [low, high], tl.uint32, True, 1,
-        )  # fmt: skip
-    else:
-        word = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [low, high], tl.uint32, True, 1)
-    return word
 
 
 @triton.constexpr_function

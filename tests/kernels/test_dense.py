@@ -58,15 +58,16 @@ def test_a_tall_matrix_times_one_token_matches_ggmls_weights(name, head_rows_per
 
 
 @every_type
-def test_window_matches_ggmls_weights(qtype, device):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-3), (torch.bfloat16, 5e-3)])
+def test_window_matches_ggmls_weights(qtype, dtype, tolerance, device):
     width = awkward_width(qtype)
     blocks, weights = random_blocks(qtype, 11, width)
-    blocks, x = blocks.to(device), torch.randn(3, width, generator=torch.Generator().manual_seed(2)).half()
+    blocks, x = blocks.to(device), torch.randn(3, width, generator=torch.Generator().manual_seed(2)).to(dtype)
     out = torch.full((3, 11), torch.nan, dtype=x.dtype, device=device)
 
     dense.window(as_matrix(blocks, qtype, width), x.to(device), out)
 
-    assert relative_error(out, x.float() @ weights.T) < 1e-3
+    assert relative_error(out, x.float() @ weights.T) < tolerance
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

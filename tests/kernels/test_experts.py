@@ -75,6 +75,20 @@ def test_a_window_computes_every_pair_of_its_lane_and_no_other(num_tokens, types
     assert outputs[~is_ours].isnan().all()
 
 
+@pytest.mark.gpu
+@every_type
+@pytest.mark.parametrize("sm_shared_kib", [0, 100])
+def test_a_window_matches_ggmls_weights_staged_or_not(qtype, sm_shared_kib, device, monkeypatch):
+    monkeypatch.setattr("strata_kernels.dense.shared_bytes_per_sm", lambda _: sm_shared_kib << 10)
+    experts = of_one_type(qtype, 2, device)
+    x, ids = activations(3, experts), torch.tensor([[1, 0]] * 3, dtype=torch.int32)
+    work = experts.start(x, ids)
+
+    work.run_window(torch.zeros(2, dtype=torch.int32, device=device), 0)
+
+    assert relative_error(work.outputs, experts.expected(x, ids)) < 8e-3
+
+
 def wide_tiling(qtype, num_columns):
     from strata_kernels.dense import matvec_tiling
 

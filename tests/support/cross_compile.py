@@ -22,6 +22,7 @@ from strata_kernels.row_desk import RowDesk
 from strata_kernels.row_reader import RowReader
 
 HIDDEN, EXPERTS, TOP_K = 2560, 512, 10
+SM_SHARED_KIB = {75: 64, 80: 164, 86: 100, 89: 100, 90: 228, 120: 100}  # from CUDA's programming guide
 
 
 class AbsentCard:
@@ -40,6 +41,7 @@ class AbsentCard:
 
 def compile_instead_of_launching(capability, on_kernel):
     triton.runtime.driver.set_active(AbsentCard(capability))
+    dense.shared_bytes_per_sm = lambda _: SM_SHARED_KIB[capability] << 10
     run = JITFunction.run
     JITFunction.run = lambda self, *args, warmup, **kwargs: on_kernel(run(self, *args, warmup=True, **kwargs))
 
@@ -138,7 +140,9 @@ def main():
 
     def report(kernel):
         assert is_thread_by_thread(kernel), (label, kernel.name)
-        print(json.dumps({"type": label, "kernel": kernel.name, "shared": kernel.metadata.shared}))
+        staged = sum(map(int, re.findall(r"staged\[(\d+)\]", kernel.asm["ptx"])))
+        shared = kernel.metadata.shared + staged
+        print(json.dumps({"type": label, "kernel": kernel.name, "shared": shared, "staged": staged}))
 
     compile_instead_of_launching(capability, report)
     if capability < 80:  # only ever a helper, for a bfloat16 model

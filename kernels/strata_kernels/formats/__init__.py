@@ -5,7 +5,7 @@ Kernels work on *units* of 32 weights, which are four *octets* of eight consecut
 - `base`: a uint8 pointer, aligned to 8 bytes, and to 16 if its blocks are a multiple of that long;
 - `block`: the byte offset of each unit's block;
 - `unit`: the unit's number within its block;
-- `grid`: the type's table of points, if it has one;
+- `grid`: the type's table of points, if it has one. Like `base`, it may be an address in shared memory;
 
 and returns eight words of byte codes, a scale per octet, and an offset per octet or none. A weight is
 `scale * (code - zero) + offset`.
@@ -32,32 +32,41 @@ class Format(NamedTuple):
     zero: int = 0
     full_bytes: bool = False  # codes reach past 127
     strided: bool = False  # a unit's octets lie 32 weights apart, so that they share their bytes
+    has_signs: bool = False  # stored apart from the magnitudes
+    middle: int = 0  # of the codes, for a type with offsets
+    grid_bytes: int = 0
 
 
 _CODES: dict[str, dict[str, Any]] = {
     "Q2_0": {"zero": 1},
     "Q4_0": {"zero": 8},
+    "Q4_1": {"middle": 8},
     "Q5_0": {"zero": 16},
+    "Q5_1": {"middle": 16},
     "Q8_0": {"zero": 128, "full_bytes": True},
     "IQ4_NL": {"zero": 128, "full_bytes": True},
     "MXFP4": {"zero": 12},
-    "Q2_K": {"strided": True},
+    "Q2_K": {"middle": 2, "strided": True},
     "Q3_K": {"zero": 4, "strided": True},
+    "Q4_K": {"middle": 8},
+    "Q5_K": {"middle": 16},
     "Q6_K": {"zero": 32, "strided": True},
     "IQ4_XS": {"zero": 128, "full_bytes": True},
     "IQ1_S": {"zero": 9},
     "IQ1_M": {"zero": 9},
-    "IQ2_XXS": {"zero": 64},
-    "IQ2_XS": {"zero": 64},
-    "IQ2_S": {"zero": 64},
-    "IQ3_XXS": {"zero": 64},
-    "IQ3_S": {"zero": 64},
+    "IQ2_XXS": {"zero": 64, "has_signs": True},
+    "IQ2_XS": {"zero": 64, "has_signs": True},
+    "IQ2_S": {"zero": 64, "has_signs": True},
+    "IQ3_XXS": {"zero": 64, "has_signs": True},
+    "IQ3_S": {"zero": 64, "has_signs": True},
 }
 
 
 @cache
 def format_of(qtype: QuantType) -> Format:
-    return Format(qtype.name, qtype.block_weights, qtype.block_bytes, **_CODES.get(qtype.name, {}))
+    grid = grid_of(qtype, torch.device("cpu"))
+    described = Format(qtype.name, qtype.block_weights, qtype.block_bytes, **_CODES.get(qtype.name, {}))
+    return described._replace(grid_bytes=0 if grid is None else len(grid))
 
 
 @cache
@@ -67,15 +76,24 @@ def grid_of(qtype: QuantType, device: torch.device) -> torch.Tensor | None:
         return None
     table = getattr(gguf.quants, qtype.name)
     table.init_grid()
-    codes = 8 * (table.grid + 1) if qtype.name.startswith("IQ1") else table.grid + 64
+    codes = 8 * (table.grid + 1) if qtype.name.startswith("IQ1") else table.grid
     return torch.from_numpy(codes.astype("uint8").ravel()).to(device)
 
 
 @triton.jit
 def decode(
-    base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, FORMAT: tl.constexpr, WIDEST: tl.constexpr = 8
+    base: tl.tensor,
+    block: tl.tensor,
+    unit: tl.tensor,
+    grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    WIDEST: tl.constexpr = 8,
+    APART: tl.constexpr = False,
 ) -> tl.tuple:
-    """WIDEST is in bytes a load. 16 suits only columns with an element a thread: Triton lays out tiles by its loads."""
+    """WIDEST is in bytes a load. 16 suits only columns with an element a thread: Triton lays out tiles by its loads.
+
+    With APART, a type that `has_signs` gives its magnitudes as codes, and each octet's sign bits in place of offsets.
+    """
     if FORMAT.name == "Q2_0":
         decoded = small_blocks.q2_0(base, block, unit, grid)
     elif FORMAT.name == "Q4_0":
@@ -109,13 +127,13 @@ def decode(
     elif FORMAT.name == "IQ1_M":
         decoded = grid_blocks.iq1_m(base, block, unit, grid)
     elif FORMAT.name == "IQ2_XXS":
-        decoded = grid_blocks.iq2_xxs(base, block, unit, grid)
+        decoded = grid_blocks.iq2_xxs(base, block, unit, grid, APART)
     elif FORMAT.name == "IQ2_XS":
-        decoded = grid_blocks.iq2_xs(base, block, unit, grid)
+        decoded = grid_blocks.iq2_xs(base, block, unit, grid, APART)
     elif FORMAT.name == "IQ2_S":
-        decoded = grid_blocks.iq2_s(base, block, unit, grid)
+        decoded = grid_blocks.iq2_s(base, block, unit, grid, APART)
     elif FORMAT.name == "IQ3_XXS":
-        decoded = grid_blocks.iq3_xxs(base, block, unit, grid)
+        decoded = grid_blocks.iq3_xxs(base, block, unit, grid, APART)
     elif FORMAT.name == "IQ3_S":
-        decoded = grid_blocks.iq3_s(base, block, unit, grid)
+        decoded = grid_blocks.iq3_s(base, block, unit, grid, APART)
     return decoded

@@ -31,27 +31,68 @@ def count_bits(byte: tl.tensor) -> tl.tensor:
     return count
 
 
+@triton.constexpr_function
+def is_shared(dtype: tl.dtype) -> bool:
+    """An address in shared memory is an integer: Triton's pointers reach only global memory."""
+    return not dtype.is_ptr()
+
+
+@triton.jit
+def _load_shared(address: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
+    """Its words, or one word that holds a byte or a short."""
+    if BYTES == 16:
+        words = tl.inline_asm_elementwise(
+            "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r", [address],
+            (tl.uint32, tl.uint32, tl.uint32, tl.uint32), is_pure=True, pack=1,
+        )  # fmt: skip
+    elif BYTES == 8:
+        words = tl.inline_asm_elementwise(
+            "ld.shared.v2.b32 {$0, $1}, [$2];", "=r,=r,r", [address], (tl.uint32, tl.uint32), is_pure=True, pack=1
+        )
+    else:
+        words = (tl.inline_asm_elementwise(_narrow_load(BYTES), "=r,r", [address], tl.uint32, is_pure=True, pack=1),)
+    return words
+
+
+@triton.constexpr_function
+def _narrow_load(num_bytes: int) -> str:
+    return f"ld.shared.u{8 * num_bytes} $0, [$1];"
+
+
 @triton.jit
 def load_byte(base: tl.tensor, at: tl.tensor) -> tl.tensor:
-    # Triton would merge neighbouring units' bytes into one thread's load, and then shuffle everything to match.
-    return tl.load(tl.max_contiguous(base + at, [1, 1])).to(tl.uint32)
+    if is_shared(base.dtype):
+        byte = _load_shared(base + at, 1)[0]
+    else:  # Triton would merge neighbouring units' bytes into one thread's load, and then shuffle everything to match
+        byte = tl.load(tl.max_contiguous(base + at, [1, 1])).to(tl.uint32)
+    return byte
 
 
 @triton.jit
 def load_short(base: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return tl.load((base + at).to(tl.pointer_type(tl.uint16))).to(tl.uint32)
+    if is_shared(base.dtype):
+        short = _load_shared(base + at, 2)[0]
+    else:
+        short = tl.load((base + at).to(tl.pointer_type(tl.uint16))).to(tl.uint32)
+    return short
 
 
 @triton.jit
 def load_half(base: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return tl.load((base + at).to(tl.pointer_type(tl.float16))).to(tl.float32)
+    if is_shared(base.dtype):
+        half = half_of(load_short(base, at))
+    else:
+        half = tl.load((base + at).to(tl.pointer_type(tl.float16))).to(tl.float32)
+    return half
 
 
 @triton.jit
 def load_words(base: tl.tensor, at: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
     """COUNT consecutive words from byte offsets `at`, which are multiples of ALIGNMENT."""
     words = ()
-    if ALIGNMENT >= 16 and COUNT % 4 == 0 and not INTERPRETED:  # Triton has no type that wide
+    if is_shared(base.dtype):
+        words = _shared_words(base + at, COUNT, ALIGNMENT)
+    elif ALIGNMENT >= 16 and COUNT % 4 == 0 and not INTERPRETED:  # Triton has no type that wide
         for i in tl.static_range(COUNT // 4):
             words += tl.inline_asm_elementwise(
                 "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,l", [(base + at + 16 * i).to(tl.int64)],
@@ -73,6 +114,23 @@ def load_words(base: tl.tensor, at: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: t
             # With no skew the last word is not needed, and may lie past the tensor.
             high = tl.load(aligned + (i + 1)) if i + 1 < COUNT else tl.load(aligned + COUNT, mask=skew != 0, other=0)
             words += (permute_bytes(low, high, 0x3210 + 0x1111 * skew),)
+            low = high
+    return words
+
+
+@triton.jit
+def _shared_words(address: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
+    words = ()
+    if ALIGNMENT >= 4:
+        BYTES: tl.constexpr = min(ALIGNMENT, 4 * (COUNT & -COUNT))
+        for i in tl.static_range(4 * COUNT // BYTES):
+            words += _load_shared(address + BYTES * i, BYTES)
+    else:
+        aligned, selector = address & -4, 0x3210 + 0x1111 * (address & 3)
+        low = _load_shared(aligned, 4)[0]
+        for i in tl.static_range(1, COUNT + 1):
+            high = _load_shared(aligned + 4 * i, 4)[0]
+            words += (permute_bytes(low, high, selector),)
             low = high
     return words
 
@@ -112,6 +170,30 @@ def look_up_nibbles(words: tl.tuple, TABLE: tl.constexpr) -> tl.tuple:
         lows += (permute_bytes(pairs[0], pairs[1], 0x6420),)
         highs += (permute_bytes(pairs[0], pairs[1], 0x7531),)
     return lows + highs
+
+
+@triton.jit
+def look_up_magnitudes(words: tl.tuple, MAGNITUDES: tl.constexpr) -> tl.tuple:
+    """As `look_up_nibbles`, in fewer instructions, for codes that lie below 128 for eight nibbles and then above."""
+    lows, highs = (), ()
+    for i in tl.static_range(4):
+        pairs = ()
+        for half in tl.static_range(2):
+            below = _bytes_or_zeros(MAGNITUDES[0], MAGNITUDES[1], words[i] >> 16 * half)
+            above = _bytes_or_zeros(MAGNITUDES[2], MAGNITUDES[3], (words[i] ^ 0x88888888) >> 16 * half)
+            pairs += (above - below + 0x80808080,)
+        lows += (permute_bytes(pairs[0], pairs[1], 0x6420),)
+        highs += (permute_bytes(pairs[0], pairs[1], 0x7531),)
+    return lows + highs
+
+
+@triton.jit
+def _bytes_or_zeros(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Of bytes under 128. For a nibble from 8 up, the instruction repeats its byte's top bit, which gives zero."""
+    word = permute_bytes(low, high, selector)
+    if INTERPRETED:
+        word &= permute_bytes(0xFF, 0, (selector >> 3) & 0x1111)
+    return word
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Decoders of the IQ1 to IQ3 types, which index a grid of points. `formats/__init__.py` has the contract.
 
-`grid` holds the points as codes: 64 + value for IQ2 and IQ3, and 8 * (value + 1) for IQ1.
+`grid` holds the points as codes: their magnitudes for IQ2 and IQ3, and 8 * (value + 1) for IQ1.
 """
 
 import triton
@@ -10,6 +10,7 @@ from strata_kernels.formats.bits import (
     count_bits,
     four,
     half_of,
+    is_shared,
     load_byte,
     load_half,
     load_short,
@@ -26,21 +27,31 @@ def _byte(words: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _four_codes(grid: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Typed, so that the address takes one instruction."""
-    return tl.load(grid.to(tl.pointer_type(tl.uint32)) + index)
+    if is_shared(grid.dtype):
+        codes = load_words(grid, 4 * index, 1, 4)[0]
+    else:  # typed, so that the address takes one instruction
+        codes = tl.load(grid.to(tl.pointer_type(tl.uint32)) + index)
+    return codes
 
 
 @triton.jit
 def _eight_codes(grid: tl.tensor, index: tl.tensor) -> tl.tuple:
-    pair = tl.load(grid.to(tl.pointer_type(tl.uint64)) + index)
-    return pair.to(tl.uint32), (pair >> 32).to(tl.uint32)
+    if is_shared(grid.dtype):
+        codes = load_words(grid, 8 * index, 2, 8)
+    else:
+        pair = tl.load(grid.to(tl.pointer_type(tl.uint64)) + index)
+        codes = pair.to(tl.uint32), (pair >> 32).to(tl.uint32)
+    return codes
 
 
 @triton.jit
-def _signed(points: tl.tuple, signs: tl.tensor) -> tl.tuple:
-    """Mirror about 64 each of eight codes whose bit in `signs` is set."""
-    low, high = spread_bits(signs), spread_bits(signs >> 4)
-    return (points[0] ^ (low * 127)) + low, (points[1] ^ (high * 127)) + high
+def _signed(points: tl.tuple, scales: tl.tuple, signs: tl.tuple, APART: tl.constexpr) -> tl.tuple:
+    """A decoder's result. A code is 64 plus its magnitude, or minus it where its bit in the octet's `signs` is set."""
+    codes = ()
+    for i in tl.static_range(8):
+        negative = spread_bits(signs[i // 2] >> 4 * (i % 2))
+        codes += ((points[i] ^ 0x40404040 ^ (negative * 127)) + negative,)
+    return (points, scales, signs) if APART else (codes, scales, ())
 
 
 @triton.jit
@@ -58,67 +69,79 @@ def _scale_per_16(factor: tl.tensor, nibbles: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def iq2_xxs(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def iq2_xxs(
+    base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, APART: tl.constexpr = False
+) -> tl.tuple:
     # d: f16, then per unit 4 indices and a word of 4 x 7 signs and a scale
     words = load_words(base, block + 2 + 8 * unit, 2, 2)
-    codes = ()
+    points, signs = (), ()
     for j in tl.static_range(4):
-        codes += _signed(_eight_codes(grid, _byte(words, j)), _even_signs(words[1] >> 7 * j))
-    return codes, four(load_half(base, block) * 0.125 * (2 * (words[1] >> 28) + 1).to(tl.float32)), ()
+        points += _eight_codes(grid, _byte(words, j))
+        signs += (_even_signs(words[1] >> 7 * j),)
+    scales = four(load_half(base, block) * 0.125 * (2 * (words[1] >> 28) + 1).to(tl.float32))
+    return _signed(points, scales, signs, APART)
 
 
 @triton.jit
-def iq2_xs(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def iq2_xs(
+    base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, APART: tl.constexpr = False
+) -> tl.tuple:
     # d: f16, qs: 32 shorts of a 9-bit index and 7 signs, scales: 8 bytes
     words = load_words(base, block + 2 + 8 * unit, 2, 2)
-    codes = ()
+    points, signs = (), ()
     for j in tl.static_range(4):
         short = words[j // 2] >> 16 * (j % 2)
-        codes += _signed(_eight_codes(grid, short & 511), _even_signs(short >> 9))
-    return codes, _scale_per_16(load_half(base, block), load_byte(base, block + 66 + unit)), ()
+        points += _eight_codes(grid, short & 511)
+        signs += (_even_signs(short >> 9),)
+    scales = _scale_per_16(load_half(base, block), load_byte(base, block + 66 + unit))
+    return _signed(points, scales, signs, APART)
 
 
 @triton.jit
-def iq2_s(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def iq2_s(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, APART: tl.constexpr = False) -> tl.tuple:
     # d: f16, qs: 32 bytes, signs: 32, qh: 8, scales: 8
     low = load_words(base, block + 2 + 4 * unit, 1, 2)
-    signs = load_words(base, block + 34 + 4 * unit, 1, 2)
+    bits = load_words(base, block + 34 + 4 * unit, 1, 2)
     high = load_byte(base, block + 66 + unit)
-    codes = ()
+    points, signs = (), ()
     for j in tl.static_range(4):
         index = _byte(low, j) | (((high >> 2 * j) & 3) << 8)
-        codes += _signed(_eight_codes(grid, index), signs[0] >> 8 * j)
-    return codes, _scale_per_16(load_half(base, block), load_byte(base, block + 74 + unit)), ()
+        points += _eight_codes(grid, index)
+        signs += (_byte(bits, j),)
+    scales = _scale_per_16(load_half(base, block), load_byte(base, block + 74 + unit))
+    return _signed(points, scales, signs, APART)
 
 
 @triton.jit
-def iq3_xxs(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def iq3_xxs(
+    base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, APART: tl.constexpr = False
+) -> tl.tuple:
     # d: f16, qs: 64 bytes, then per unit a word of 4 x 7 signs and a scale
     indices = load_words(base, block + 2 + 8 * unit, 2, 2)
     rest = load_words(base, block + 66 + 4 * unit, 1, 2)[0]
-    codes = ()
+    points, signs = (), ()
     for j in tl.static_range(4):
-        points = ()
         for i in tl.static_range(2 * j, 2 * j + 2):
             points += (_four_codes(grid, _byte(indices, i)),)
-        codes += _signed(points, _even_signs(rest >> 7 * j))
-    return codes, four(load_half(base, block) * 0.25 * (2 * (rest >> 28) + 1).to(tl.float32)), ()
+        signs += (_even_signs(rest >> 7 * j),)
+    scales = four(load_half(base, block) * 0.25 * (2 * (rest >> 28) + 1).to(tl.float32))
+    return _signed(points, scales, signs, APART)
 
 
 @triton.jit
-def iq3_s(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def iq3_s(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, APART: tl.constexpr = False) -> tl.tuple:
     # d: f16, qs: 64 bytes, qh: 8, signs: 32, scales: 4
     low = load_words(base, block + 2 + 8 * unit, 2, 2)
     high = load_byte(base, block + 66 + unit)
-    signs = load_words(base, block + 74 + 4 * unit, 1, 2)
-    codes = ()
+    bits = load_words(base, block + 74 + 4 * unit, 1, 2)
+    points, signs = (), ()
     for j in tl.static_range(4):
-        points = ()
         for i in tl.static_range(2 * j, 2 * j + 2):
             points += (_four_codes(grid, _byte(low, i) | (((high >> i) & 1) << 8)),)
-        codes += _signed(points, signs[0] >> 8 * j)
+        signs += (_byte(bits, j),)
     scale = (load_byte(base, block + 106 + unit // 2) >> 4 * (unit % 2)) & 15
-    return codes, four(load_half(base, block) * (2 * scale + 1).to(tl.float32)), ()
+    scales = four(load_half(base, block) * (2 * scale + 1).to(tl.float32))
+    return _signed(points, scales, signs, APART)
 
 
 @triton.jit

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from strata_kernels.formats.bits import four, half_of, load_byte, load_half, load_short, load_words, look_up_nibbles
-from strata_kernels.formats.small_blocks import IQ4_TABLE
+from strata_kernels.formats.bits import four, half_of, load_byte, load_half, load_short, load_words, look_up_magnitudes
+from strata_kernels.formats.small_blocks import IQ4_MAGNITUDES
 
 
 @triton.jit
@@ -100,4 +100,4 @@ def iq4_xs(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) 
     low = (load_byte(base, block + 4 + unit // 2) >> 4 * (unit % 2)) & 15
     high = (load_short(base, block + 2) >> 2 * unit) & 3
     scale = load_half(base, block) * ((low | (high << 4)).to(tl.float32) - 32)
-    return look_up_nibbles(load_words(base, block + 8 + 16 * unit, 4, 8), IQ4_TABLE), four(scale), ()
+    return look_up_magnitudes(load_words(base, block + 8 + 16 * unit, 4, 8), IQ4_MAGNITUDES), four(scale), ()

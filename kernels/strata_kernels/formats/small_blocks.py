@@ -12,12 +12,13 @@ from strata_kernels.formats.bits import (
     load_byte,
     load_half,
     load_words,
+    look_up_magnitudes,
     look_up_nibbles,
     split_nibbles,
     spread_bits,
 )
 
-IQ4_TABLE = tl.constexpr(struct.unpack("<4I", bytes(value + 128 for value in IQ4_NL.kvalues)))
+IQ4_MAGNITUDES = tl.constexpr(struct.unpack("<4I", bytes(map(abs, IQ4_NL.kvalues))))
 FP4_TABLE = tl.constexpr(struct.unpack("<4I", bytes(value + 12 for value in MXFP4.kvalues)))
 
 
@@ -82,7 +83,7 @@ def q8_0(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) ->
 @triton.jit
 def iq4_nl(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
     # d: f16, qs: 16 bytes
-    return look_up_nibbles(load_words(base, block + 2, 4, 2), IQ4_TABLE), four(load_half(base, block)), ()
+    return look_up_magnitudes(load_words(base, block + 2, 4, 2), IQ4_MAGNITUDES), four(load_half(base, block)), ()
 
 
 @triton.jit
