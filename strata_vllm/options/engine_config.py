@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 
-from strata_patches import open_streams
+from strata_patches import open_streams, tokenizer_copies
 from strata_placement.ledger import LARGEST_CHUNK
 from strata_vllm.checkpoint import Checkpoint, open_checkpoint
 from strata_vllm.cpu.selection import use_cpu
@@ -68,6 +68,7 @@ def finish(config: VllmConfig) -> VllmConfig:
     exposition.share_with_workers()
     disk_cache.choose_folder(config)
     open_streams.apply()
+    tokenizer_copies.apply()
     # Unset, SIGTERM kills the engine at once, before it has saved its profile and the last conversation.
     os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "8")
     scheduler = config.scheduler_config
