@@ -51,7 +51,8 @@ class HostLane:
         self._clerk = native.library().strata_mailbox_start(ctypes.byref(layout))
         if not self._clerk:
             raise StrataError("The CPU lane's thread could not be started. Raise the limit on processes (ulimit -u).")
-        weakref.finalize(self, _stop, self._clerk, (layout, box, store, team, desk)).atexit = False
+        # At exit too, or the thread would go on polling memory that the interpreter has freed.
+        weakref.finalize(self, _stop, self._clerk, (layout, box, store, team, desk))
 
     def wake(self) -> None:
         """Before each step."""
