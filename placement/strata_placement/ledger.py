@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,18 @@ class PromptCost:
 
     def tokens_within(self, num_bytes: int) -> int:
         return max(0, num_bytes - self.fixed) // self.per_token
+
+
+class Funds(NamedTuple):
+    """What a card has for KV blocks and a step's tokens together, and what each of those takes."""
+
+    num_bytes: int
+    block_bytes: int
+    token_bytes: int
+
+    def tokens(self, num_blocks: int, blocks_per_token: float = 0.0) -> int:
+        left = self.num_bytes - num_blocks * self.block_bytes
+        return int(left // (self.token_bytes + blocks_per_token * self.block_bytes))
 
 
 def choose_chunk(cost: PromptCost, lendable: int, largest: int) -> int:

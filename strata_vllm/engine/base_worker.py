@@ -17,6 +17,7 @@ from vllm.v1.worker.mamba_utils import is_mamba_group
 from strata_kernels import ggml
 from strata_patches import dropped_drafts
 from strata_placement import estimates
+from strata_placement.ledger import Funds
 from strata_vllm.checkpoint import Checkpoint, open_checkpoint
 from strata_vllm.checkpoint.draft import with_draft
 from strata_vllm.conversations.transfers import Transfers
@@ -129,6 +130,10 @@ class StrataWorker(Worker, ABC):
     def fundable_tokens(self) -> int:
         """The largest step that memory allows now."""
         return self.scheduler_config.max_num_batched_tokens
+
+    def funds(self) -> Funds | None:
+        """None if steps take no memory from each other."""
+        return None
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         state = self.model_runner.model_state

@@ -15,6 +15,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from strata_patches import kv_allocation
 from strata_placement import estimates
+from strata_placement.ledger import Funds
 from strata_vllm.conversations.messages import blocks_to_load
 from strata_vllm.engine import startup, warmup
 from strata_vllm.engine.base_worker import StrataWorker
@@ -31,6 +32,7 @@ from strata_vllm.memory.host import HostMemory
 from strata_vllm.memory.kv_pages import KvPages, new_blocks
 from strata_vllm.memory.manager import VramManager
 from strata_vllm.monitoring.card_probe import CardProbe
+from strata_vllm.options.settings import FUNDS_KEY
 from strata_vllm.stages.failure import ends_a_stage_on_error
 from strata_vllm.stages.gauge import StageGauge
 from strata_vllm.stages.hidden_states import FailedUpstream
@@ -100,6 +102,7 @@ class ElasticWorker(StrataWorker):
         self.memory.open(self.host_side.ranking)
         self.host_side.keep_saving_profile(self.experts.cache.count_uses)
         self.scheduler_config.max_num_scheduled_tokens = self.memory.chunk  # until a step's output says otherwise
+        self.vllm_config.additional_config[FUNDS_KEY] = [self.funds()]
         startup.log_plan(self)
         self.helper_cards.log(self._gauge)
         self._guard = Guard(self.driver, self.memory)
@@ -109,6 +112,9 @@ class ElasticWorker(StrataWorker):
 
     def fundable_tokens(self) -> int:
         return self.memory.chunk
+
+    def funds(self) -> Funds | None:
+        return self.memory.funds
 
     def shutdown(self) -> None:
         if self._guard:
@@ -193,7 +199,7 @@ class ElasticWorker(StrataWorker):
                 except torch.OutOfMemoryError as error:
                     self._note_failure(error)
                 self._recover()
-        return StepOutput(req_ids=[], max_tokens=self.memory.chunk, ran_out_of_memory=True)
+        return StepOutput(req_ids=[], max_tokens=self.memory.chunk, ran_out_of_memory=True, funds=self.funds())
 
     def _check_sources(self) -> None:
         if self.experts.lane:
@@ -202,7 +208,10 @@ class ElasticWorker(StrataWorker):
 
     def _finish(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
         output = super()._finish(output)
-        return output if isinstance(output, StepOutput | None) else StepOutput.of(output, self.memory.chunk)
+        if not isinstance(output, StepOutput | None):
+            output = StepOutput.of(output, self.memory.chunk)
+            output.funds = self.funds()
+        return output
 
     @property
     def _has_failed(self) -> bool:

@@ -7,6 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
 from strata_placement.acceptance import Verdict
+from strata_placement.ledger import Funds
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class StepOutput(ModelRunnerOutput):
     max_tokens: int = 0  # the largest step that memory allows now
     ran_out_of_memory: bool = False
     verdicts: Sequence[Verdict] = ()  # one for each request that decoded
+    funds: Funds | None = None
 
     @classmethod
     def of(cls, output: ModelRunnerOutput, max_tokens: int) -> "StepOutput":

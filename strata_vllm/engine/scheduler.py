@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from vllm.logger import init_logger
@@ -12,11 +13,14 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from strata_vllm.conversations.messages import blocks_to_load
 from strata_vllm.drafting import method
 from strata_vllm.drafting.lengths import DraftLengths, even_out
 from strata_vllm.drafting.spare_states import SpareStates
 from strata_vllm.engine.messages import StepNotes, StepOutput
 from strata_vllm.engine.retention import Retention
+from strata_vllm.engine.step_budget import StepBudget
+from strata_vllm.memory.kv_pages import new_blocks
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -25,11 +29,13 @@ MAX_FAILURES_IN_A_ROW = 8
 
 class SyncStrataScheduler(Scheduler):
     max_num_scheduled_tokens: int
+    max_num_active_reqs: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._retention = Retention(self.kv_cache_manager.block_pool)
         self._largest_step = self.max_num_scheduled_tokens
+        self._budget = StepBudget(self.vllm_config, self.kv_cache_config)
         self._attempt = 0
         self._failures: dict[str, int] = {}  # by request, since it last produced a token
         self.draft_lengths: DraftLengths | None = None
@@ -40,7 +46,10 @@ class SyncStrataScheduler(Scheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self.draft_lengths:
             even_out(self.running)
+        limits = self.max_num_scheduled_tokens, self.max_num_active_reqs
+        self.max_num_scheduled_tokens, self.max_num_active_reqs = self._affordable(*limits)
         step = super().schedule(*args, **kwargs)
+        self.max_num_scheduled_tokens, self.max_num_active_reqs = limits
         is_due = self._retention.is_due(is_idle=not self.running)
         is_alone = all(
             request.request_id in step.num_scheduled_tokens and not request.is_prefill_chunk for request in self.running
@@ -50,6 +59,9 @@ class SyncStrataScheduler(Scheduler):
             spare, woken = self._spare_states.after(step, [request.request_id for request in self.running])
             least = self.draft_lengths.least_confidence
             notes = replace(notes, spare_blocks=spare, woken_blocks=woken, least_confidence=least)
+        if notes.kept_blocks is not None:
+            self._budget.keep_only(notes.kept_blocks)
+        self._budget.use(chain(new_blocks(step), blocks_to_load(step)))
         notes.attach(step)
         return step
 
@@ -59,6 +71,8 @@ class SyncStrataScheduler(Scheduler):
             if self.draft_lengths and step.num_scheduled_tokens:
                 self.draft_lengths.observe(step, output.verdicts)
             self.max_num_scheduled_tokens = min(self._largest_step, output.max_tokens)
+            if output.funds:
+                self._budget.update(output.funds)
             if output.ran_out_of_memory and step.strata_notes.attempt == self._attempt:
                 hopeless = self._start_again(step)
             for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
@@ -69,6 +83,21 @@ class SyncStrataScheduler(Scheduler):
             ending = EngineCoreOutput(request.request_id, [], finish_reason=request.get_finished_reason())
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
         return outputs
+
+    def _affordable(self, num_tokens: int, num_requests: int) -> tuple[int, int]:
+        """The limits on the next step's tokens and running requests."""
+
+        def tokens_left(request: Request) -> int:
+            return request.num_tokens - request.num_computed_tokens
+
+        num_running = len(self.running) + self.num_waiting_for_streaming_input
+        waiting = chain(self.kv_holding_waiting, self.waiting, self.async_kv_waiting)
+        num_tokens, num_joining = self._budget.allow(
+            num_tokens,
+            [tokens_left(request) for request in self.running if request.is_prefill_chunk],
+            map(tokens_left, islice(waiting, max(0, num_requests - num_running))),
+        )
+        return num_tokens, num_running + num_joining
 
     def _start_again(self, failed: SchedulerOutput) -> list[Request]:
         """Recompute every running request. Returns those given up on.
@@ -100,6 +129,7 @@ class SyncStrataScheduler(Scheduler):
                 self._refresh_queued_workload(request)
         pool = self.kv_cache_manager.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks})
+        self._budget.keep_only([])
 
     def _free_request_blocks(self, request: Request) -> None:
         tables = self.kv_cache_manager.get_block_ids(request.request_id)

@@ -99,8 +99,7 @@ def log_plan(worker: "ElasticWorker") -> None:
     memory, cache, checkpoint = worker.memory, worker.experts.cache, worker.weights.checkpoint
     assert memory.kv is not None
     num_experts, context = sum(layer.num_experts for layer in cache.layers), worker.model_config.max_model_len
-    kv_config = worker.model_runner.kv_cache_config
-    block_bytes, groups = len(memory.kv.range.tensor) // kv_config.num_blocks, kv_config.kv_cache_groups
+    block_bytes, groups = memory.kv.block_bytes, worker.model_runner.kv_cache_config.kv_cache_groups
     most_blocks = sum(group.max_allocated_blocks_per_request(worker.vllm_config) for group in groups)
     logger.info(
         "%s caches %s of %s experts; %s of RAM is pinned. VRAM: %s.",

@@ -17,6 +17,7 @@ class KvPages:
     def __init__(self, driver: Driver, config: KVCacheConfig, layers_outermost: bool) -> None:
         tensors = config.kv_cache_tensors
         size, stride = tensors[0].size, tensors[0].block_stride
+        self.block_bytes = size // config.num_blocks
         # Block b is the bytes from `offset + b * stride` in each (offset, stride) segment.
         if layers_outermost:
             self._segments = {

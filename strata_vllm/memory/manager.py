@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from vllm.logger import init_logger
 
-from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, Ledger, PromptCost, choose_chunk
+from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, Funds, Ledger, PromptCost, choose_chunk
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.experts.cache import PAGE_BYTES
 from strata_vllm.experts.gpu_runner import GpuExperts
@@ -66,6 +66,7 @@ class VramManager:
         self.helpers: list[HelperMemory] = []
         self.is_open = False  # whether the cache may have pages: not before every graph is captured
         self.chunk = largest_chunk
+        self.funds: Funds | None = None  # once it is open
         self.lent_tokens = self.lent_bytes = 0
         self.pages_lent = self.pages_shed = 0
         self._driver, self._experts, self._cache = driver, experts, experts.cache
@@ -93,7 +94,8 @@ class VramManager:
         keeps_loan, self._had_prompt = self._had_prompt and num_tokens > 0, has_prompt
         num_tokens = num_tokens if has_prompt or num_tokens > self._experts.max_decode_tokens else 0
         borrows_more = num_tokens > self.lent_tokens or logprob_bytes > self._logprob_bytes
-        if borrows_more or (self.lent_tokens and not num_tokens and not keeps_loan):
+        has_ended = not num_tokens and not keeps_loan
+        if borrows_more or (num_tokens < self.lent_tokens and (has_ended or self._kv_growth() > self._cache.num_bytes)):
             self.pages_lent += self._set_loan(num_tokens, logprob_bytes)
         elif self.kv and self.kv.wanted != self.kv.range.backed:
             self.pages_lent += self._rebalance()
@@ -139,6 +141,9 @@ class VramManager:
         self.lent_tokens, self._logprob_bytes = num_tokens, logprob_bytes
         return self._rebalance()
 
+    def _kv_growth(self) -> int:
+        return len(self.kv.wanted) * self.kv.range.page_bytes - self.kv.range.backed_bytes if self.kv else 0
+
     def _overrun(self, torch_bytes: int) -> int:
         """What steps took beyond their loan and the slack."""
         return max(0, torch_bytes - self._torch_at_rest - self.lent_bytes - SLACK_BYTES)
@@ -161,7 +166,7 @@ class VramManager:
 
         self.lent_bytes = self._loan(lendable)
         if self.is_open:
-            self._set_chunk(lendable)
+            self._set_chunk(lendable, [len(kept) * pages.page_bytes for pages, kept in wanted])
             if self.lent_tokens > SMALLEST_CHUNK and self.lent_bytes > lendable + self.reserve:
                 raise torch.OutOfMemoryError(f"{self.lent_tokens} tokens need {format_size(self.lent_bytes)}")
         for_cache = max(0, lendable - self.lent_bytes) if self.is_open else 0
@@ -198,10 +203,14 @@ class VramManager:
         ranges = [buffer.range for buffer in self.token_buffers] + ([self.kv.range] if self.kv else [])
         return self._driver.torch_bytes() + self._cache.num_bytes + sum(pages.backed_bytes for pages in ranges)
 
-    def _set_chunk(self, lendable: int) -> None:
+    def _set_chunk(self, lendable: int, wanted_bytes: list[int]) -> None:
+        """`wanted_bytes` are those of `_wanted_pages`, which `lendable` has paid for."""
         buffered = sum(buffer.row_bytes for buffer in self.token_buffers)
         cost = replace(self.prompt_cost, per_token=self.prompt_cost.per_token + buffered)
-        lendable += sum(buffer.range.backed_bytes for buffer in self.token_buffers)
+        if self.kv:  # the reserve's other half is for what cannot be foreseen
+            for_steps = lendable + sum(wanted_bytes) + self.reserve // 2 - cost.fixed
+            self.funds = Funds(for_steps, self.kv.block_bytes, cost.per_token)
+        lendable += sum(wanted_bytes[: len(self.token_buffers)])
         self.chunk = choose_chunk(cost, lendable, self.largest_chunk)
         if self.chunk < self._logged_chunk * 3 // 4 or self.chunk < self._logged_chunk == self.largest_chunk:
             self._logged_chunk = self.chunk

@@ -16,6 +16,7 @@ from strata_vllm.errors import StrataError
 KEY = "strata"
 CHECKPOINT_KEY = "strata_checkpoint"  # beside KEY once the model has been found and checked
 DRAFT_KEY = "strata_draft"  # with it, the file or folder of the MTP block in use, or "off"
+FUNDS_KEY = "strata_funds"  # in the engine, once the workers are ready: each stage's, for the scheduler
 SMALLEST_DISK_CACHE = MIB
 
 

@@ -11,6 +11,7 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from strata_patches import unnamed_queues
 from strata_vllm.options.assignment import read_assignments
+from strata_vllm.options.settings import FUNDS_KEY
 
 
 class StageExecutor(MultiprocExecutor):
@@ -47,6 +48,7 @@ class StageExecutor(MultiprocExecutor):
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         self.scheduler_config.max_num_scheduled_tokens = min(self.collective_rpc("fundable_tokens"))
+        self.vllm_config.additional_config[FUNDS_KEY] = list(filter(None, self.collective_rpc("funds")))
         return times
 
 

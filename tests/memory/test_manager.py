@@ -6,34 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from strata_kernels.experts import ExpertShape
-from strata_kernels.quant_types import F16
-from strata_placement.ledger import SLACK_BYTES, PromptCost
+from strata_placement.ledger import SLACK_BYTES
 from strata_placement.sizes import GIB, MIB
-from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
-from strata_vllm.experts.gpu_runner import GpuExperts
-from strata_vllm.experts.host import HostExperts
-from strata_vllm.experts.store import ExpertStore
+from strata_vllm.experts.cache import PAGE_BYTES
 from strata_vllm.memory import manager
-from strata_vllm.memory.gauge import Gauge
-from strata_vllm.memory.host import HostMemory
 from strata_vllm.memory.kv_pages import KvPages
 from strata_vllm.memory.token_buffers import TokenBuffer
-from tests.support.host_driver import HostDriver, PretendCard
-
-RESERVE, BLOCK = 352 * MIB, 3 * MIB
-
-
-def make_card(cap=None, capacity=GIB):
-    driver = HostDriver(capacity)
-    driver.upload = lambda copies: None  # only sizes matter here
-    card, shape = PretendCard(driver), ExpertShape(1024, 512, F16, F16, F16)
-    layers = [HostExperts(shape, 16).allocate(HostMemory(driver)) for _ in range(14)]
-    experts = GpuExperts(driver, ExpertCache(driver, ExpertStore(layers, HostMemory(driver))), max_decode_tokens=16)
-    memory = manager.VramManager(driver, Gauge(card, cap), experts, RESERVE, PromptCost(64 * MIB, 32 * 1024), 32768)
-    tensor = SimpleNamespace(size=100 * BLOCK, block_stride=BLOCK)
-    memory.kv = KvPages(driver, SimpleNamespace(kv_cache_tensors=[tensor], num_blocks=100), layers_outermost=False)
-    return SimpleNamespace(driver=driver, card=card, cache=experts.cache, memory=memory)
+from tests.support.host_driver import HostDriver
+from tests.support.managed_card import BLOCK, RESERVE, make_card
 
 
 @pytest.fixture
@@ -91,6 +71,18 @@ def test_a_prompt_that_cannot_be_funded_is_refused_before_it_runs(rig, log):
     assert "GPU 3 (Pretend) cuts the prompt chunk to" in log.text
 
 
+def test_a_loan_shrinks_to_a_shorter_chunk_if_the_conversation_needs_the_memory():
+    rig = make_card(capacity=GIB - RESERVE, reserve=0)
+    rig.memory.open()
+    rig.memory.prepare(rig.cache.num_bytes // rig.memory.prompt_cost.per_token - 2048, True, 0)
+    assert rig.cache.num_bytes == 0
+
+    rig.memory.kv.use(range(1, 33))
+    rig.memory.prepare(1024, True, 0)
+
+    assert rig.memory.lent_bytes == 96 * MIB and rig.cache.num_bytes > 0
+
+
 def test_conversations_take_pages_as_they_use_them_and_start_from_zeros(rig):
     full, kv = rig.cache.num_bytes, rig.memory.kv
     kv.range.tensor[50 * BLOCK] = 7  # lands on the scratch page
@@ -116,6 +108,16 @@ def test_chunk_sized_buffers_have_memory_only_during_a_prompt(rig):
     assert [buffer.range.backed_bytes for buffer in buffers] == [32 * MIB, 48 * MIB]
     rig.memory.prepare(0, False, 0)
     assert [buffer.range.backed_bytes for buffer in buffers] == [4 * MIB, 0]
+
+
+def test_a_prompts_own_buffers_do_not_shorten_the_chunk(rig):
+    rig.memory.token_buffers = [TokenBuffer(rig.driver, torch.empty(32768, 8192, dtype=torch.int32), 32768)]
+    rig.memory.prepare(300, True, 0)
+    chunk, funds = rig.memory.chunk, rig.memory.funds
+
+    rig.memory.prepare(chunk, True, 0)
+
+    assert (rig.memory.chunk, rig.memory.funds) == (chunk, funds)
 
 
 def test_the_guard_sheds_warns_once_and_takes_pages_back(rig, log):

@@ -1,0 +1,60 @@
+"""How many tokens and new requests a step may have, so that the cards can back its blocks and still lend to it.
+
+A worker's chunk holds for the blocks that it has been told of. A new request's recurrent state can take a GiB more.
+"""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from vllm.config import VllmConfig
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from strata_placement.ledger import SMALLEST_CHUNK, Funds
+from strata_vllm.options.settings import FUNDS_KEY
+
+
+class StepBudget:
+    def __init__(self, config: VllmConfig, kv_config: KVCacheConfig) -> None:
+        self._funds = [Funds(*each) for each in config.additional_config.get(FUNDS_KEY, ())]  # by stage
+        self._blocks: set[int] = set()  # that have memory, or may get it back without notice
+        self._capacity = kv_config.num_blocks
+        self._chunk_blocks = self._arrival_blocks = 0  # for each prompt in a step, and besides for a new one
+        self._token_blocks = 0.0
+        for group in kv_config.kv_cache_groups:
+            if isinstance(state := group.manager_config.params, MambaManager.Params):
+                self._chunk_blocks += 1 + state.num_prefill_checkpoint_blocks
+                self._arrival_blocks += state.num_speculative_blocks
+            else:
+                self._arrival_blocks += 1
+                self._token_blocks += (group.max_allocated_blocks_per_request(config) > 1) / group.block_size
+
+    def update(self, funds: Funds) -> None:
+        """Only the last stage reports."""
+        self._funds[-1:] = [funds]
+
+    def use(self, blocks: Iterable[int]) -> None:
+        self._blocks.update(blocks)
+
+    def keep_only(self, blocks: Iterable[int]) -> None:
+        self._blocks = set(blocks)
+
+    def allow(self, chunk: int, running: Sequence[int], waiting: Iterable[int]) -> tuple[int, int]:
+        """The step's tokens, and how many waiting requests may join. Prompts are given by the tokens left of them.
+
+        Each chunk streams the experts again, so no request joins a prompt whose chunk it would shorten.
+        """
+        num_wanted, num_joining = sum(running), 0
+        for num_tokens in waiting:
+            num_wanted += num_tokens
+            if (running or num_joining) and self._tokens(len(running), num_joining + 1) < min(chunk, num_wanted):
+                break
+            num_joining += 1
+        return min(chunk, self._tokens(len(running), num_joining)), num_joining
+
+    def _tokens(self, num_running: int, num_joining: int) -> int:
+        added = (num_running + num_joining) * self._chunk_blocks + num_joining * self._arrival_blocks
+        held = len(self._blocks) + added
+        # Blocks cannot pass the capacity, so either bound will do.
+        each = (max(funds.tokens(held, self._token_blocks), funds.tokens(self._capacity)) for funds in self._funds)
+        return max(SMALLEST_CHUNK, min(each, default=sys.maxsize))

@@ -1,0 +1,107 @@
+"""vLLM's scheduler and a memory manager, with no model between them. A request's state is twice the reserve."""
+
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from strata_placement.sizes import GIB, MIB
+from strata_vllm.engine.messages import StepNotes, StepOutput
+from strata_vllm.engine.scheduler import AsyncStrataScheduler
+from strata_vllm.memory.kv_pages import new_blocks
+from strata_vllm.options.settings import FUNDS_KEY
+from tests.support.managed_card import make_card
+from tests.support.tiny_models import tiny_model
+
+BLOCK_TOKENS, CONTEXT, RESERVE, TIGHT = 1024, 32768, 24 * MIB, 480 * MIB
+STATE = MambaManager.layer_config(
+    MambaSpec(block_size=CONTEXT, shapes=((1,),), dtypes=(torch.float32,)), num_speculative_blocks=3
+)
+ATTENTION = FullAttentionManager.layer_config(
+    AttentionSpec(block_size=BLOCK_TOKENS, num_kv_heads=1, head_size=1, dtype=torch.float16)
+)
+
+
+@pytest.fixture(scope="module")
+def model_config():
+    overrides = {"max_position_embeddings": CONTEXT}
+    return ModelConfig(str(tiny_model("granitemoe").folder), skip_tokenizer_init=True, hf_overrides=overrides)
+
+
+def make_engine(model_config, capacity, is_told=True):
+    memory = make_card(capacity=capacity, reserve=RESERVE).memory
+    memory.open()
+    config = VllmConfig(
+        model_config=model_config,
+        device_config=DeviceConfig("cpu"),
+        cache_config=CacheConfig(block_size=BLOCK_TOKENS, enable_prefix_caching=False),
+        scheduler_config=SchedulerConfig(
+            max_model_len=CONTEXT, is_encoder_decoder=False, max_num_batched_tokens=CONTEXT, max_num_seqs=16
+        ),
+        additional_config={FUNDS_KEY: [memory.funds] * is_told},
+    )
+    config.cache_config.num_gpu_blocks, config.scheduler_config.max_num_scheduled_tokens = 100, memory.chunk
+    groups = [KVCacheGroup.from_layers({str(i): layer}) for i, layer in enumerate([ATTENTION] + [STATE] * 4)]
+    scheduler = AsyncStrataScheduler(config, KVCacheConfig(100, [], groups), StructuredOutputManager(config), CONTEXT)
+    return SimpleNamespace(scheduler=scheduler, memory=memory, is_told=is_told)
+
+
+def serve(engine, arrivals):
+    """`arrivals` has the prompts' lengths for each step. Returns the tokens of each request in each step."""
+    scheduler, memory, arrivals = engine.scheduler, engine.memory, deque(arrivals)
+    steps, in_flight = [], deque()
+    while arrivals or scheduler.has_unfinished_requests():
+        for number, length in enumerate(arrivals.popleft() if arrivals else ()):
+            scheduler.add_request(Request(f"{len(steps)}-{number}", [5] * length, SamplingParams(max_tokens=6), None))
+        step = scheduler.schedule()
+        if (kept := StepNotes.of(step).kept_blocks) is not None:
+            memory.kv.keep_only(kept)
+        memory.kv.use(list(new_blocks(step)))
+        names, num_tokens = list(step.num_scheduled_tokens), step.total_num_scheduled_tokens
+        memory.prepare(num_tokens, num_tokens > len(names), 0)
+        sampled = [[] if scheduler.requests[name].is_prefill_chunk else [5] for name in names]
+        funds = memory.funds if engine.is_told else None
+        in_flight.append((step, StepOutput(names, sampled_token_ids=sampled, max_tokens=memory.chunk, funds=funds)))
+        if len(in_flight) > 1:  # as in the engine, a step is scheduled before the last has answered
+            scheduler.update_from_output(*in_flight.popleft())
+        steps.append(list(step.num_scheduled_tokens.values()))
+    return steps
+
+
+@pytest.mark.parametrize(
+    "arrivals",
+    [[[20000]], [[1300] * 6], [[100], [100], [], [8192]]],
+    ids=["a long first prompt", "a burst", "a long prompt beside replies"],
+)
+def test_steps_leave_room_for_the_blocks_that_they_add(model_config, arrivals):
+    with pytest.raises(torch.OutOfMemoryError):
+        serve(make_engine(model_config, TIGHT, is_told=False), arrivals)
+
+    steps = serve(make_engine(model_config, TIGHT), arrivals)
+
+    assert sum(map(sum, steps)) >= sum(map(sum, arrivals))
+    assert max(map(sum, steps)) > 2048
+
+
+def test_no_step_of_mixed_requests_is_refused(model_config):
+    generator, engine = random.Random(0), make_engine(model_config, TIGHT)
+    arrivals = [generator.choices([50, 700, 3000, 9000, 25000], k=generator.choice([0, 0, 1, 3])) for _ in range(24)]
+
+    steps = serve(engine, arrivals)
+
+    assert sum(map(sum, steps)) >= sum(map(sum, arrivals))
+
+
+def test_a_card_with_room_keeps_its_steps(model_config):
+    arrivals = [[256] * 4, [], [8192]]
+    told, untold = (serve(make_engine(model_config, 2 * GIB, is_told), arrivals) for is_told in (True, False))
+
+    assert told == untold and told[0] == [256] * 4
