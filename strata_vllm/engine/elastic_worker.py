@@ -16,10 +16,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from strata_patches import kv_allocation
 from strata_placement import estimates
 from strata_placement.ledger import Funds
-from strata_vllm.conversations.messages import blocks_to_load
 from strata_vllm.engine import startup, warmup
 from strata_vllm.engine.base_worker import StrataWorker
-from strata_vllm.engine.messages import StepNotes, StepOutput
+from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT, GpuExperts
 from strata_vllm.experts.host_lane import HostLane
@@ -29,7 +28,7 @@ from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.gauge import Gauge
 from strata_vllm.memory.guard import Guard
 from strata_vllm.memory.host import HostMemory
-from strata_vllm.memory.kv_pages import KvPages, new_blocks
+from strata_vllm.memory.kv_pages import KvPages
 from strata_vllm.memory.manager import VramManager
 from strata_vllm.monitoring.card_probe import CardProbe
 from strata_vllm.options.settings import FUNDS_KEY
@@ -173,7 +172,7 @@ class ElasticWorker(StrataWorker):
         with self.memory.lock:
             if notes and notes.kept_blocks is not None:
                 kv.keep_only(notes.kept_blocks)
-            kv.use([*new_blocks(step), *blocks_to_load(step), *(notes.woken_blocks if notes else ())])
+            kv.use(added_blocks(step))
             kv.spare(notes.spare_blocks if notes else ())
             if not self._has_failed:
                 try:

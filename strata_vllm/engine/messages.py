@@ -8,6 +8,8 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunn
 
 from strata_placement.acceptance import Verdict
 from strata_placement.ledger import Funds
+from strata_vllm.conversations.messages import blocks_to_load
+from strata_vllm.memory.kv_pages import new_blocks
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class StepNotes:
     def of(step: SchedulerOutput) -> "StepNotes | None":
         """None for vLLM's warm-up steps."""
         return getattr(step, "strata_notes", None)
+
+
+def added_blocks(step: SchedulerOutput) -> list[int]:
+    """The KV blocks that get memory for a step. The scheduler counts them, and the worker backs them."""
+    notes = StepNotes.of(step)
+    return [*new_blocks(step), *blocks_to_load(step), *(notes.woken_blocks if notes else ())]
 
 
 @dataclass

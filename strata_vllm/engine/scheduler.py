@@ -13,14 +13,12 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from strata_vllm.conversations.messages import blocks_to_load
 from strata_vllm.drafting import method
 from strata_vllm.drafting.lengths import DraftLengths, even_out
 from strata_vllm.drafting.spare_states import SpareStates
-from strata_vllm.engine.messages import StepNotes, StepOutput
+from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
 from strata_vllm.engine.retention import Retention
 from strata_vllm.engine.step_budget import StepBudget
-from strata_vllm.memory.kv_pages import new_blocks
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -59,10 +57,10 @@ class SyncStrataScheduler(Scheduler):
             spare, woken = self._spare_states.after(step, [request.request_id for request in self.running])
             least = self.draft_lengths.least_confidence
             notes = replace(notes, spare_blocks=spare, woken_blocks=woken, least_confidence=least)
+        notes.attach(step)
         if notes.kept_blocks is not None:
             self._budget.keep_only(notes.kept_blocks)
-        self._budget.use(chain(new_blocks(step), blocks_to_load(step)))
-        notes.attach(step)
+        self._budget.use(added_blocks(step))
         return step
 
     def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:

@@ -16,7 +16,7 @@ from strata_vllm.options.settings import FUNDS_KEY
 
 class StepBudget:
     def __init__(self, config: VllmConfig, kv_config: KVCacheConfig) -> None:
-        self._funds = [Funds(*each) for each in config.additional_config.get(FUNDS_KEY, ())]  # by stage
+        self._funds: list[Funds] = list(config.additional_config.get(FUNDS_KEY, ()))  # by stage
         self._blocks: set[int] = set()  # that have memory, or may get it back without notice
         self._capacity = kv_config.num_blocks
         self._chunk_blocks = self._arrival_blocks = 0  # for each prompt in a step, and besides for a new one
@@ -27,7 +27,8 @@ class StepBudget:
                 self._arrival_blocks += state.num_speculative_blocks
             else:
                 self._arrival_blocks += 1
-                self._token_blocks += (group.max_allocated_blocks_per_request(config) > 1) / group.block_size
+                if group.max_allocated_blocks_per_request(config) > 1:  # a ring keeps its one block
+                    self._token_blocks += 1 / group.block_size
 
     def update(self, funds: Funds) -> None:
         """Only the last stage reports."""

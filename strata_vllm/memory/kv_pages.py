@@ -33,6 +33,10 @@ class KvPages:
         self.keep_only([])
         self.range.back(self.wanted)
 
+    @property
+    def wanted_bytes(self) -> int:
+        return len(self.wanted) * self.range.page_bytes
+
     def use(self, blocks: Collection[int]) -> None:
         if blocks:
             self._blocks.update(blocks)

@@ -142,7 +142,7 @@ class VramManager:
         return self._rebalance()
 
     def _kv_growth(self) -> int:
-        return len(self.kv.wanted) * self.kv.range.page_bytes - self.kv.range.backed_bytes if self.kv else 0
+        return self.kv.wanted_bytes - self.kv.range.backed_bytes if self.kv else 0
 
     def _overrun(self, torch_bytes: int) -> int:
         """What steps took beyond their loan and the slack."""
@@ -166,7 +166,7 @@ class VramManager:
 
         self.lent_bytes = self._loan(lendable)
         if self.is_open:
-            self._set_chunk(lendable, [len(kept) * pages.page_bytes for pages, kept in wanted])
+            self._set_chunk(lendable + sum(len(kept) * pages.page_bytes for pages, kept in wanted))
             if self.lent_tokens > SMALLEST_CHUNK and self.lent_bytes > lendable + self.reserve:
                 raise torch.OutOfMemoryError(f"{self.lent_tokens} tokens need {format_size(self.lent_bytes)}")
         for_cache = max(0, lendable - self.lent_bytes) if self.is_open else 0
@@ -203,14 +203,13 @@ class VramManager:
         ranges = [buffer.range for buffer in self.token_buffers] + ([self.kv.range] if self.kv else [])
         return self._driver.torch_bytes() + self._cache.num_bytes + sum(pages.backed_bytes for pages in ranges)
 
-    def _set_chunk(self, lendable: int, wanted_bytes: list[int]) -> None:
-        """`wanted_bytes` are those of `_wanted_pages`, which `lendable` has paid for."""
+    def _set_chunk(self, room: int) -> None:
+        """`room` is what the cache, a prompt with its token buffers, and the conversations share."""
         buffered = sum(buffer.row_bytes for buffer in self.token_buffers)
         cost = replace(self.prompt_cost, per_token=self.prompt_cost.per_token + buffered)
         if self.kv:  # the reserve's other half is for what cannot be foreseen
-            for_steps = lendable + sum(wanted_bytes) + self.reserve // 2 - cost.fixed
-            self.funds = Funds(for_steps, self.kv.block_bytes, cost.per_token)
-        lendable += sum(wanted_bytes[: len(self.token_buffers)])
+            self.funds = Funds(room + self.reserve // 2 - cost.fixed, self.kv.block_bytes, cost.per_token)
+        lendable = room - (self.kv.wanted_bytes if self.kv else 0)
         self.chunk = choose_chunk(cost, lendable, self.largest_chunk)
         if self.chunk < self._logged_chunk * 3 // 4 or self.chunk < self._logged_chunk == self.largest_chunk:
             self._logged_chunk = self.chunk

@@ -14,9 +14,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from strata_placement.sizes import GIB, MIB
-from strata_vllm.engine.messages import StepNotes, StepOutput
+from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
 from strata_vllm.engine.scheduler import AsyncStrataScheduler
-from strata_vllm.memory.kv_pages import new_blocks
 from strata_vllm.options.settings import FUNDS_KEY
 from tests.support.managed_card import make_card
 from tests.support.tiny_models import tiny_model
@@ -64,7 +63,7 @@ def serve(engine, arrivals):
         step = scheduler.schedule()
         if (kept := StepNotes.of(step).kept_blocks) is not None:
             memory.kv.keep_only(kept)
-        memory.kv.use(list(new_blocks(step)))
+        memory.kv.use(added_blocks(step))
         names, num_tokens = list(step.num_scheduled_tokens), step.total_num_scheduled_tokens
         memory.prepare(num_tokens, num_tokens > len(names), 0)
         sampled = [[] if scheduler.requests[name].is_prefill_chunk else [5] for name in names]
