@@ -16,6 +16,7 @@ HALF_LIFE_STEPS, BONUS_STEPS = tl.constexpr(48), tl.constexpr(1.4)
 WINDOW = tl.constexpr(2048)
 NEVER = tl.constexpr(1 << 62)
 DEAL_UNIT = tl.constexpr(16)  # deals are in sixteenths of an expert, and rounded by chance
+MOST_PROMPT_PAIRS = tl.constexpr(4)  # of an expert that the CPU takes to fill its time
 
 
 class Mode(IntEnum):
@@ -102,6 +103,23 @@ def _turns(members: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _fill_cpu(
+    on_cpu: tl.tensor, offered: tl.tensor, counts: tl.tensor, num_missed: tl.tensor, for_cpu: tl.tensor
+) -> tl.tensor:
+    """Add experts to the CPU's, the least busy first, for as long as it would end before the link.
+
+    The deal says that it computes `for_cpu` pairs while the link carries the other misses.
+    """
+    for num_pairs in tl.static_range(2, MOST_PROMPT_PAIRS + 1):
+        joining = offered & ~on_cpu & (counts == num_pairs)
+        turns = tl.cumsum(joining.to(tl.int32), 0)
+        cpu_pairs = tl.sum(tl.where(on_cpu, counts, 0)) + turns * num_pairs
+        on_link = num_missed - tl.sum(on_cpu.to(tl.int32)) - turns
+        on_cpu |= joining & (cpu_pairs * (num_missed - for_cpu) <= on_link * for_cpu)
+    return on_cpu
+
+
+@triton.jit
 def _choose_victims(pool: Pool, wanted: tl.tensor, victims: tl.tensor) -> tl.tensor:
     """Write up to `wanted` slots that this step does not use to `victims`, and return how many."""
     num_slots, hand = tl.load(pool.header + 1).to(tl.int32), tl.load(pool.header + 2).to(tl.int32)
@@ -179,6 +197,8 @@ def _look_up(
             )
         if MODE == _SHORT_PROMPT:
             admitted &= count_pairs(ids, first_admitted, num_pairs, BINS, BLOCK) > 0
+            if for_cpu > 0:  # few of a prompt's experts have as few pairs as the deal asks
+                on_cpu = _fill_cpu(on_cpu, missed & ~admitted, counts, num_missed, for_cpu)
 
         turns = _turns(admitted, ~on_cpu)
         found = _choose_victims(pool, tl.sum(admitted.to(tl.int32)), out.victims)

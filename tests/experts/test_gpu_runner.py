@@ -3,6 +3,7 @@
 import random
 import sys
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ from benchmarks.eviction import policies
 from strata_kernels import mailbox
 from strata_kernels.cpu_team import CpuTeam
 from strata_kernels.fetch import fetch
+from strata_kernels.grouping import CPU_LANE
 from strata_kernels.lookup import BONUS_STEPS, HALF_LIFE_STEPS, Counter, LayerLookup, Mode
-from strata_placement.deal import deal_by_share
+from strata_placement.deal import LaneSpeeds, deal_by_share, deal_by_speed
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
@@ -105,6 +107,25 @@ def test_the_cpu_takes_its_share_of_decode_and_short_prompts(share, device):
     assert 0 < in_decode < seen[Counter.ON_CPU]
     assert (seen[Counter.FETCHED] + seen[Counter.IN_PLACE] == 0) == (share == 1)
     assert sum(seen[Counter(source)] for source in range(5)) == 3 * 10 * TOP_K
+
+
+@pytest.mark.parametrize(
+    ("cpu_seconds", "on_cpu"), [(5e-6, [0, 1, 2, 3, 4, 5, 9]), (2e-5, [0, 1, 2, 3, 4]), (4e-5, [0, 1, 2, 3]), (1, [])]
+)
+def test_a_short_prompt_fills_the_cpus_time_with_its_least_busy_experts(cpu_seconds, on_cpu, device):
+    runner = make_runner(device, 2, [("F16",) * 3], share=1)
+    runner.cache.set_deal(0, replace(deal_by_speed(LaneSpeeds(4e-5, cpu_seconds, 0), 0, EXPERTS), most_pairs=1))
+    # The last token's experts are to be cached, so expert 6 crosses the link anyway. Experts 7 and 8 are too busy.
+    first, second = [0, 2, 2, 3, 3, 4, 4, 4, 5, 5, 5, 6, 6, 6, 6], [7] * 5 + [8] * 5 + [9] * 4 + [1]
+    x, _, weights = random_step(runner.originals[0], len(first), TOP_K)
+    step = x, torch.tensor([first, second], dtype=torch.int32).T.contiguous(), weights
+
+    out = runner(0, *(tensor.to(device) for tensor in step))
+
+    assert (runner.cache.lookups[0].placement.lanes == CPU_LANE.value).nonzero().flatten().tolist() == on_cpu
+    assert 6 in resident(runner)
+    assert relative_error(out, expected_output(runner.originals[0], *step)) < 1e-2
+    runner.cache.check_integrity()
 
 
 def test_a_long_prompt_in_warm_up_streams_nothing_and_leaves_no_trace(device, monkeypatch):
