@@ -12,6 +12,7 @@ from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
 from strata_placement.sizes import MIB
 from strata_vllm.drafting import method
 from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT
+from strata_vllm.memory.kv_pages import new_blocks
 
 if TYPE_CHECKING:
     from strata_vllm.engine.elastic_worker import ElasticWorker
@@ -43,6 +44,9 @@ def warm_up_prompts(worker: "ElasticWorker") -> None:
     at_rest, staging = driver.torch_bytes(), worker.experts.cache.staging.num_bytes
     context = worker.model_config.max_model_len - 1
     num_tokens, held = _run(worker, [_Piece(min(context, longest - at)) for at in range(0, longest, context)])
+    assert memory.kv is not None
+    memory.kv.keep_only([])
+    worker.execute_model(SchedulerOutput.make_empty())
     if num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
         per_token = max(1, held - at_rest - staging) * 11 // 10 // num_tokens + 1
         memory.prompt_cost = PromptCost(staging + CONTEXT_BYTES, per_token)
@@ -93,13 +97,16 @@ def _run(worker: "ElasticWorker", pieces: list[_Piece]) -> tuple[int, int]:
     if not step.total_num_scheduled_tokens:
         return 0, 0
     step.num_spec_tokens_to_schedule = worker.vllm_config.num_scheduled_spec_tokens
+    # The last step's blocks keep their pages where this one has the same: moving them takes as long as a step.
+    kv = worker.memory.kv
+    assert kv is not None
+    kv.keep_only(list(new_blocks(step)))
+    kv.range.zero(kv.range.backed & kv.wanted)
     worker.execute_model(step)
     worker.sample_tokens(None)
     worker.driver.synchronize()
     held = worker.driver.torch_bytes()
     ending = SchedulerOutput.make_empty()
     ending.finished_req_ids = set(step.num_scheduled_tokens)
-    assert worker.memory.kv is not None
-    worker.memory.kv.keep_only([])
     worker.execute_model(ending)
     return step.total_num_scheduled_tokens, held

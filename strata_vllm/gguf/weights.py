@@ -64,23 +64,29 @@ class Weight:
         return self.columns.sources().argsort()
 
     def read_float(self) -> torch.Tensor:
-        import torch
-
         from strata_kernels.ggml import dequantize
 
-        parts = [dequantize(read_bytes(part), part.qtype) for part in self.parts]
-        values = parts[0] if len(parts) == 1 else torch.cat(parts)
-        if self.rows:
-            values = values[self.rows.sources()]
-        if self.columns:
-            values = values[:, self.columns.sources()]
-        return (self.restore(values) if self.restore else values).reshape(self.shape)
+        return self._arrange([dequantize(read_bytes(part), part.qtype) for part in self.parts])
+
+    def read_stored(self, dtype: torch.dtype) -> torch.Tensor:
+        """Quicker than `read_float`, for parts that are stored as `dtype`."""
+        return self._arrange([read_bytes(part).view(dtype) for part in self.parts])
 
     def read_blocks(self) -> list[tuple[QuantType, torch.Tensor]]:
         """For each part of a matrix, its type and uint8 [rows, row bytes], with the rows in HF's order."""
         if len(self.shape) != 2:
             raise TypeError(f"{self.parts[0].name} is not a matrix; use read_float()")
         return [(part.qtype, self._reorder(read_bytes(part), part.qtype)) for part in self.parts]
+
+    def _arrange(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        import torch
+
+        values = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if self.rows:
+            values = values[self.rows.sources()]
+        if self.columns:
+            values = values[:, self.columns.sources()]
+        return (self.restore(values) if self.restore else values).reshape(self.shape)
 
     def _reorder(self, blocks: torch.Tensor, qtype: QuantType) -> torch.Tensor:
         if self.rows:

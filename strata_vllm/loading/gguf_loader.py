@@ -13,6 +13,7 @@ from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index
 
 from strata_vllm.gguf import LayerExperts, Weight
 from strata_vllm.loading.embedding import GgufEmbeddingMethod
+from strata_vllm.loading.floats import read_as
 from strata_vllm.loading.linear import EMBEDDING, HEAD, PackedLinearMethod
 from strata_vllm.loading.routed_experts import TieredExpertsMethod
 from strata_vllm.loading.weights import ModelWeights
@@ -89,7 +90,7 @@ def _names_on_other_stages(model: torch.nn.Module) -> tuple[str, ...]:
 
 def _read_floats(floats: dict[str, Weight], dtype: torch.dtype, progress: tqdm) -> Iterator[tuple[str, torch.Tensor]]:
     for name, weight in floats.items():
-        yield name, weight.read_float().to(torch.float32 if name.endswith("A_log") else dtype)
+        yield name, read_as(weight, torch.float32 if name.endswith("A_log") else dtype)
         progress.update(_file_bytes(weight))
 
 

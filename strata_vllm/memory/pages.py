@@ -1,6 +1,6 @@
 """Device addresses that never move, with memory behind only some of them. Graphs stay valid as pages come and go."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from strata_vllm.memory.driver import Driver
 
@@ -59,8 +59,11 @@ class PagedRange:
                 added.append(index)
         finally:
             if self._scratch is not None:  # vLLM's kernels count on buffers that start as zeros
-                for index in added:
-                    self._bytes[index * self.page_bytes :][: self.page_bytes].zero_()
+                self.zero(added)
+
+    def zero(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self._bytes[index * self.page_bytes :][: self.page_bytes].zero_()
 
     def _map(self, index: int, page: int) -> None:
         self._driver.map(self.address + index * self.page_bytes, self.page_bytes, page)

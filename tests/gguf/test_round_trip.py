@@ -1,5 +1,6 @@
 """What llama.cpp's converter made of a checkpoint comes back as that checkpoint."""
 
+import itertools
 import math
 import os
 import shutil
@@ -17,6 +18,7 @@ from strata_vllm.errors import StrataError
 from strata_vllm.gguf import FileTensor, open_gguf
 from strata_vllm.gguf.draft import open_draft
 from strata_vllm.gguf.weights import read_bytes
+from strata_vllm.loading.floats import FLOAT_TYPES, read_as
 from tests.gguf.editing import Kind, draft
 from tests.support import llama_cpp
 from tests.support.tiny_models import ARCHITECTURES, as_q8_0, converter_job, tiny_drafted, tiny_model
@@ -187,6 +189,15 @@ def test_what_stays_packed():
         is_linear = name.endswith(("_proj.weight", "embed_tokens.weight", "lm_head.weight")) or ".in_proj_" in name
         assert weight.is_packed == is_linear, name
         assert weight.loaded_bytes == math.prod(weight.shape) * (34 / 32 if is_linear else 2)
+
+
+def test_weights_are_loaded_alike_whether_or_not_the_file_has_their_type(tmp_path):
+    path = tmp_path / "m.gguf"
+    llama_cpp.convert([converter_job("qwen4exp", tiny_model("qwen4exp").folder, path, "--outtype", "bf16")])
+    weights = open_gguf(path).dense
+    assert {part.qtype.name for weight in weights.values() for part in weight.parts} >= {"BF16", "F32"}
+    for (name, weight), dtype in itertools.product(weights.items(), FLOAT_TYPES):
+        torch.testing.assert_close(read_as(weight, dtype), weight.read_float().to(dtype), rtol=0, atol=0, msg=name)
 
 
 def test_reads_ignore_the_default_device():

@@ -1,6 +1,7 @@
 import copy
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 from tokenizers import Tokenizer, models
 from transformers import TokenizersBackend
@@ -19,13 +20,16 @@ def test_the_tokenizer_is_copied_for_every_thread_once_the_engine_is_launched(mo
         return copies[-1]
 
     monkeypatch.setattr("vllm.tokenizers.hf.copy", SimpleNamespace(copy=copy.copy, deepcopy=copy_slowly))
+    resolved = []
+    monkeypatch.setattr("vllm.renderers.hf._try_get_processor_chat_template", lambda *args, **_: resolved.extend(args))
     tokenizer_copies.apply()
 
     base.maybe_make_thread_pool(tokenizer, 3)
     assert not copies
 
-    config = SimpleNamespace(renderer_num_workers=2)
+    config = Mock(renderer_num_workers=2)
     renderer = SimpleNamespace(tokenizer=tokenizer, model_config=config, mm_processor=None)
     base.BaseRenderer.start_mm_warmup_in_background(renderer)
     assert tokenizer.encode("b") == [1]
     assert len(copies) == 3
+    assert resolved == [tokenizer]
