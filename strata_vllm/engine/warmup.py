@@ -97,7 +97,7 @@ def _run(worker: "ElasticWorker", pieces: list[_Piece]) -> tuple[int, int]:
     if not step.total_num_scheduled_tokens:
         return 0, 0
     step.num_spec_tokens_to_schedule = worker.vllm_config.num_scheduled_spec_tokens
-    # The last step's blocks keep their pages where this one has the same: moving them takes as long as a step.
+    # The last step's blocks keep their pages where this one has the same, since moving pages is slow.
     kv = worker.memory.kv
     assert kv is not None
     kv.keep_only(list(new_blocks(step)))
