@@ -11,8 +11,8 @@ from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
 from strata_placement.sizes import MIB
 from strata_vllm.drafting import method
+from strata_vllm.engine.messages import added_blocks
 from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT
-from strata_vllm.memory.kv_pages import new_blocks
 
 if TYPE_CHECKING:
     from strata_vllm.engine.elastic_worker import ElasticWorker
@@ -44,12 +44,13 @@ def warm_up_prompts(worker: "ElasticWorker") -> None:
     at_rest, staging = driver.torch_bytes(), worker.experts.cache.staging.num_bytes
     context = worker.model_config.max_model_len - 1
     num_tokens, held = _run(worker, [_Piece(min(context, longest - at)) for at in range(0, longest, context)])
-    assert memory.kv is not None
-    memory.kv.keep_only([])
-    worker.execute_model(SchedulerOutput.make_empty())
     if num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
         per_token = max(1, held - at_rest - staging) * 11 // 10 // num_tokens + 1
         memory.prompt_cost = PromptCost(staging + CONTEXT_BYTES, per_token)
+
+    assert memory.kv is not None
+    memory.kv.keep_only([])
+    worker.execute_model(SchedulerOutput.make_empty())  # gives the last step's pages back
 
 
 def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
@@ -100,7 +101,7 @@ def _run(worker: "ElasticWorker", pieces: list[_Piece]) -> tuple[int, int]:
     # The last step's blocks keep their pages where this one has the same, since moving pages is slow.
     kv = worker.memory.kv
     assert kv is not None
-    kv.keep_only(list(new_blocks(step)))
+    kv.keep_only(added_blocks(step))
     kv.range.zero(kv.range.backed & kv.wanted)
     worker.execute_model(step)
     worker.sample_tokens(None)
