@@ -8,14 +8,15 @@ from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 
 from strata_patches import open_streams, tokenizer_copies
 from strata_placement.ledger import LARGEST_CHUNK
-from strata_vllm.checkpoint import Checkpoint, open_checkpoint
+from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.cpu.selection import use_cpu
 from strata_vllm.errors import StrataError
 from strata_vllm.memory.cards import Card
 from strata_vllm.monitoring import exposition
 from strata_vllm.options import assigning, disk_cache, drafting, fit, planning
 from strata_vllm.options.assignment import Assignment, write_assignments
-from strata_vllm.options.settings import CHECKPOINT_KEY, DRAFT_KEY, KEY, Settings
+from strata_vllm.options.model import open_model, set_model
+from strata_vllm.options.settings import KEY, Settings
 from strata_vllm.options.unsupported import refuse_unsupported, refuse_with_gpu, refuse_with_stages
 
 GPU_REQUESTS, CPU_REQUESTS = 16, 4
@@ -36,20 +37,14 @@ def prepare(args: Any) -> None:
         refuse_with_gpu(args)
     if len(cards) < 2:
         fit.check_unplanned(settings, cards[0] if cards else None)
-    checkpoint = open_checkpoint(
-        args.model,
-        revision=args.revision,
-        token=args.hf_token,
-        download_dir=args.download_dir,
-        downloads_draft=settings.may_draft and settings.mtp == "auto",
-    )
+    checkpoint = open_model(args, settings)
     planned = _place_by_plan(args, checkpoint, settings, cards) if len(cards) > 1 else None
     checkpoint, assignments = planned or _place_unplanned(args, checkpoint, settings)
     if len(assignments) > 1:
         refuse_with_stages(args, settings)
     if settings.disk_cache:
         disk_cache.add_connector(args, checkpoint, settings)
-    _set_model(args, checkpoint, settings)
+    set_model(args, checkpoint, settings)
     args.additional_config |= write_assignments(assignments)
     if cards:
         _set_gpu_defaults(args, assignments, has_draft=checkpoint.draft is not None)
@@ -110,19 +105,6 @@ def _set_stages(args: Any, num_stages: int) -> None:
     args.pipeline_parallel_size, args.distributed_executor_backend = num_stages, StageExecutor
     # vLLM's limit counts a step's time in the queue, and each stage has a monitor that knows a stall from slow work.
     os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "3600")
-
-
-def _set_model(args: Any, checkpoint: Checkpoint, settings: Settings) -> None:
-    args.served_model_name = args.served_model_name or [args.model]
-    args.additional_config = args.additional_config | {
-        CHECKPOINT_KEY: str(checkpoint.path),
-        DRAFT_KEY: str(checkpoint.draft.path) if checkpoint.draft else "off",
-    }
-    args.quantization, args.language_model_only, args.revision = "strata", True, None
-    if checkpoint.gguf:
-        args.model, args.load_format = str(checkpoint.gguf.write_model_folder(settings.state_dir)), "strata_gguf"
-    else:
-        args.model = str(checkpoint.path)
 
 
 def _set_gpu_defaults(args: Any, assignments: list[Assignment], has_draft: bool) -> None:

@@ -1,0 +1,29 @@
+"""Finds the model that vLLM's arguments name, and points them at what was found."""
+
+from typing import Any
+
+from strata_vllm.checkpoint import Checkpoint, open_checkpoint
+from strata_vllm.options.settings import CHECKPOINT_KEY, DRAFT_KEY, Settings
+
+
+def open_model(args: Any, settings: Settings) -> Checkpoint:
+    return open_checkpoint(
+        args.model,
+        revision=args.revision,
+        token=args.hf_token,
+        download_dir=args.download_dir,
+        downloads_draft=settings.may_draft and settings.mtp == "auto",
+    )
+
+
+def set_model(args: Any, checkpoint: Checkpoint, settings: Settings) -> None:
+    args.served_model_name = args.served_model_name or [args.model]
+    args.additional_config = args.additional_config | {
+        CHECKPOINT_KEY: str(checkpoint.path),
+        DRAFT_KEY: str(checkpoint.draft.path) if checkpoint.draft else "off",
+    }
+    args.quantization, args.language_model_only, args.revision = "strata", True, None
+    if checkpoint.gguf:
+        args.model, args.load_format = str(checkpoint.gguf.write_model_folder(settings.state_dir)), "strata_gguf"
+    else:
+        args.model = str(checkpoint.path)
