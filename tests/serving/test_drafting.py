@@ -75,6 +75,22 @@ def test_a_draft_is_found_and_used_with_no_flag(architecture, form, device, tmp_
         assert metric(server.url, "strata_draft_step_tokens_total") > num_steps
 
 
+@pytest.mark.slow
+def test_a_seed_gives_one_text_as_the_window_changes(device, tmp_path):
+    flags = flags_for(device, *RESTLESS, "--strata-draft-tokens", "3")
+
+    with serving(tiny_drafted("qwen35moe").quantized, tmp_path, *flags) as (server, endpoint):
+
+        def sample(seed):
+            reply = endpoint.complete([1, *CYCLE], 10, temperature=1.5, top_p=0.95, seed=seed, allowed_token_ids=CYCLE)
+            return tuple(reply.tokens)
+
+        texts = {sample(11) for _ in range(6)}
+        assert len(texts) == 1
+        assert sample(12) not in texts
+        wait_until(lambda: drafts(server, outcome="accepted") and drafts(server, outcome="rejected"))
+
+
 def transition_statistic(model, prompts, replies, temperature):
     """Chi-squared of which token followed which, against transformers' probabilities after the same context."""
     seen, expected, variance = (torch.zeros(3, 3) for _ in range(3))
