@@ -15,7 +15,8 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.mamba_utils import is_mamba_group
 
 from strata_kernels import ggml
-from strata_patches import dropped_drafts
+from strata_kernels.accept_drafts import accept_drafts
+from strata_patches import dropped_drafts, seeded_drafts
 from strata_placement import estimates
 from strata_placement.ledger import Funds
 from strata_vllm.checkpoint import Checkpoint, open_checkpoint
@@ -103,6 +104,7 @@ class StrataWorker(Worker, ABC):
             self._pp_transport = self.stage.hidden_states
         run, trace, num_trunk_layers = self._expert_runner(), self.host_side.trace, self.weights.num_trunk_layers
         run_draft = self.speculator.for_wanted_rows(run) if self.speculator else run
+        seeded_drafts.apply(accept_drafts)
         if method.is_in_use(self.vllm_config.speculative_config):
             dropped_drafts.apply()
 

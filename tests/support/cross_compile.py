@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from strata_kernels import dense, fetch, grouping, lookup, mailbox, quant_types, stopwatch
+from strata_kernels.accept_drafts import accept_drafts
 from strata_kernels.experts import ExpertPass, ExpertShape
 from strata_kernels.helping import dealing, fills, parcels
 from strata_kernels.helping.half_range import RescaledPass
@@ -87,6 +88,7 @@ def launch_untyped_kernels(dtype):
     grouping.combine(x, ids, floats, grouping.CpuShare(ids, ids, floats))
     stopwatch.start(longs)
     stopwatch.stop(longs)
+    accept_drafts(longs, ids.flatten(), ids.flatten(), 3)
     launch_kernels_for_helpers(layer, (x, ids, floats))
     launch_helper_kernels(dtype)
 
