@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 
-from strata_patches import kv_allocation
+from strata_patches import kv_allocation, plain_hyper_connections
 from strata_placement import estimates
 from strata_placement.ledger import Funds
 from strata_vllm.engine import startup, warmup
@@ -70,7 +70,13 @@ class ElasticWorker(StrataWorker):
         self.helper_cards = HelperCards(self.assignment.helpers, self._gauge)
         self._scoring_prompts: set[str] = set()
         super().init_device()
+        self.choose_kernels()
         self.driver = self._open_driver()
+
+    def choose_kernels(self) -> None:
+        """Where vLLM has no setting for the choice."""
+        if getattr(self.model_config.hf_text_config, "hc_count", None):
+            plain_hyper_connections.apply()
 
     def determine_available_memory(self) -> int:
         """The KV cache's capacity. It is address space: memory follows use."""

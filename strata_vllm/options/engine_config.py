@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 
-from strata_patches import open_streams, tokenizer_copies
+from strata_patches import first_device, open_streams, tokenizer_copies
 from strata_placement.ledger import LARGEST_CHUNK
 from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.cpu.selection import use_cpu
@@ -15,6 +15,7 @@ from strata_vllm.memory.cards import Card
 from strata_vllm.monitoring import exposition
 from strata_vllm.options import assigning, disk_cache, drafting, fit, planning
 from strata_vllm.options.assignment import Assignment, write_assignments
+from strata_vllm.options.backends import choose_backends
 from strata_vllm.options.model import open_model, set_model
 from strata_vllm.options.settings import KEY, Settings
 from strata_vllm.options.unsupported import refuse_unsupported, refuse_with_gpu, refuse_with_stages
@@ -47,7 +48,8 @@ def prepare(args: Any) -> None:
     set_model(args, checkpoint, settings)
     args.additional_config |= write_assignments(assignments)
     if cards:
-        _set_gpu_defaults(args, assignments, has_draft=checkpoint.draft is not None)
+        choose_backends(args, checkpoint, _show_oldest_card(assignments))
+        _set_gpu_defaults(args, has_draft=checkpoint.draft is not None)
     else:
         _set_cpu_defaults(args, checkpoint)
     if len(assignments) > 1:
@@ -107,10 +109,16 @@ def _set_stages(args: Any, num_stages: int) -> None:
     os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "3600")
 
 
-def _set_gpu_defaults(args: Any, assignments: list[Assignment], has_draft: bool) -> None:
-    # vLLM goes by device 0. What it settles before the stages start, such as the dtype, must suit the oldest of them.
-    oldest = min(assignments, key=lambda each: each.card.card.capability if each.card else ())
-    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=oldest.visible_devices)
+def _show_oldest_card(assignments: list[Assignment]) -> Card:
+    """vLLM goes by device 0. What it settles before the stages start, such as the dtype, must suit the oldest one."""
+    stages = [(each.card.card, each.visible_devices) for each in assignments if each.card]
+    oldest, devices = min(stages, key=lambda stage: stage[0].capability)
+    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=devices)
+    first_device.forget()
+    return oldest
+
+
+def _set_gpu_defaults(args: Any, has_draft: bool) -> None:
     os.environ.setdefault("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "128")  # borrowed by every prompt
     if args.worker_cls == "auto":
         args.worker_cls = "strata_vllm.engine.gpu_worker.GpuWorker"

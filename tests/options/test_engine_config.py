@@ -11,6 +11,7 @@ import pytest
 from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
 
+from strata_patches import hidden_packages
 from strata_placement.sizes import GIB
 from strata_vllm.memory.cards import Card
 from strata_vllm.options import fit, hooks
@@ -53,6 +54,7 @@ def full_size(tmp_path_factory):
 def start(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(fit, "visible_cards", lambda: CARDS)
+    monkeypatch.setattr(hidden_packages, "apply_inherited", lambda: None)
     monkeypatch.setattr(hooks, "register_loading_if_inherited", lambda: None)
     stock = EngineArgs()
     defaults = {field.name: getattr(stock, field.name) for field in fields(stock)}

@@ -1,0 +1,52 @@
+"""`vllm serve` on users' cards, with stand-ins for NVML and the driver. No kernel runs."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.serving import ROOT
+from tests.support.stand_in_machine import start_on
+from tests.support.tiny_models import tiny_model
+
+TESTED = {"attention": "TRITON_ATTN", "delta_net": "triton", "compiled": []}
+
+
+@pytest.fixture(scope="module")
+def flash_next(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pack") / "sparse.gguf"
+    flags = "--pack", "iq3_s", "--header-only", "--vocab", "4096", "--layers", "4"
+    subprocess.run([sys.executable, "-m", "benchmarks.make_pack", path, *flags], cwd=ROOT, check=True)
+    return path
+
+
+def test_an_rtx_50_behind_a_pascal_card_gets_bfloat16_and_the_tested_back_ends(flash_next, tmp_path):
+    start = start_on("61:8,120:16", flash_next, tmp_path, "--strata-gpus", "1", "--kv-cache-dtype", "fp8")
+
+    assert start.choices == {"capability": 120, "dtype": "torch.bfloat16", **TESTED}
+    assert not start.has_started_cuda
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cards", "architecture", "flags", "capability", "dtype"),
+    [
+        ("75:11", "qwen35moe", (), 75, "torch.float16"),
+        ("75:11,86:12", "qwen35moe", ("--strata-gpus", "1"), 86, "torch.bfloat16"),
+        ("89:24", "qwen3moe", ("--kv-cache-dtype", "fp8"), 89, "torch.bfloat16"),
+    ],
+)
+def test_other_cards_get_the_tested_back_ends(cards, architecture, flags, capability, dtype, tmp_path):
+    start = start_on(cards, tiny_model(architecture).folder, tmp_path, *flags)
+
+    assert start.choices == {"capability": capability, "dtype": dtype, **TESTED}
+    assert not start.has_started_cuda
+
+
+@pytest.mark.slow
+def test_the_users_own_back_ends_stand(flash_next, tmp_path):
+    flags = "--attention-backend", "FLASH_ATTN", "--gdn-prefill-backend", "flashinfer"
+    choices = start_on("120:16", flash_next, tmp_path, *flags).choices
+
+    assert (choices["attention"], choices["delta_net"]) == ("FLASH_ATTN", "flashinfer")
+    assert "flashinfer" in choices["compiled"]

@@ -1,0 +1,49 @@
+"""The real `vllm serve` on a machine whose NVML and CUDA driver are stand-ins, as far as a card's first use."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.serving import ROOT
+
+MARK = "CHOICES "
+
+
+@dataclass(frozen=True)
+class Start:
+    log: str
+    status: int
+    has_started_cuda: bool  # in any of its processes
+
+    @property
+    def choices(self):
+        assert MARK in self.log, self.log[-6000:]
+        return json.loads(self.log.split(MARK)[1].splitlines()[0])
+
+
+def start_on(cards, model, folder, *flags, env=None):
+    """`cards` is as for stand_in_nvidia.c."""
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        source = Path(__file__).with_name("stand_in_nvidia.c")
+        subprocess.run(["gcc", "-shared", "-fPIC", source, f"-Wl,-soname,{name}", "-o", folder / name], check=True)
+    ours = ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "VLLM_USE_", "STRATA_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {
+        "STAND_IN_CARDS": cards,
+        "STAND_IN_CUDA_LOG": str(folder / "cuda.log"),
+        "LD_LIBRARY_PATH": str(folder),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # the engine then has all that the server has cached
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        **(env or {}),
+    }
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--plugin", "strata", *flags]
+    command += ["--host", "127.0.0.1", "--port", "0", "--strata-state-dir", folder / "state"]
+    command += ["--worker-cls", "tests.support.reporting_worker.ReportingWorker"]
+    done = subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+    )
+    return Start(done.stdout, done.returncode, (folder / "cuda.log").exists())
