@@ -7,10 +7,11 @@ from typing import Any
 
 from strata_placement.errors import PlanError
 from strata_placement.options import MOST_CARDS, MOST_DRAFT_TOKENS, WORKLOADS, GpuChoice, PlanOptions
-from strata_placement.sizes import parse_size
+from strata_placement.sizes import parse_size, refuse_decimal_comma
 
 KV_CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
 VLLM_FLAGS = ("max_model_len", "max_num_seqs", "kv_cache_dtype")
+ON, OFF = ("on", "true", "yes"), ("off", "false", "no", "none")
 
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _MULTIPLES = {"": 1, "k": 1000, "m": 1000**2, "K": 1024, "M": 1024**2}
@@ -32,6 +33,7 @@ def parse_options(given: Mapping[str, object]) -> PlanOptions:
 
 
 def parse_gpus(text: str) -> tuple[GpuChoice, ...]:
+    refuse_decimal_comma(text)
     entries = [entry.partition(":") for entry in text.split(",")]
     if len(entries) > MOST_CARDS:
         raise ValueError(f"it names {len(entries)} cards, and a plan has at most {MOST_CARDS}.")
@@ -49,10 +51,11 @@ def parse_split(text: str) -> tuple[int, ...]:
 
 
 def parse_helpers(text: str) -> tuple[str, ...]:
-    return () if text.lower() == "none" else tuple(map(_card, text.split(",")))
+    return () if text.lower() in OFF else tuple(map(_card, text.split(",")))
 
 
 def parse_reserve(text: str) -> tuple[int, ...]:
+    refuse_decimal_comma(text)
     return tuple(map(parse_size, text.split(",")))
 
 
@@ -68,13 +71,13 @@ def _fraction(text: str, fault: str) -> float:
     number = text.removesuffix("%")
     if re.fullmatch(r"\d+\.?\d*|\.\d+", number) and (share := float(number) / (100 if "%" in text else 1)) <= 1:
         return share
-    raise ValueError(f"{text!r} {fault} a number from 0 to 1 such as 0.4.")
+    raise ValueError(f"{text!r} {fault} a number from 0 to 1, with a decimal point, such as 0.4.")
 
 
 def parse_mtp(text: str) -> str:
     if not text:
         raise ValueError("the value is empty. Write auto, off, or the path of a draft.")
-    return {"auto": "auto", "off": "off", "false": "off"}.get(text.lower(), text)  # YAML reads off as false
+    return "off" if text.lower() in OFF else "auto" if text.lower() in ("auto", *ON) else text
 
 
 def parse_context(text: str) -> int | None:

@@ -6,6 +6,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from strata_placement.errors import PlanError
 from strata_vllm.cli import commands
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("strata", description="Tools for serving with Strata.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"strata {version('strata-vllm')}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from vllm.logger import init_logger
 
+from strata_vllm import refusals
 from strata_vllm.monitoring import exposition, families
 from strata_vllm.monitoring.families import Sample
 
@@ -74,6 +75,7 @@ class Monitor:
             self._position, self._moved_at, self._is_reported = position, now, False
         elif now - self._moved_at > FATAL_SECONDS:
             logger.error("A step has made no progress for %.0f s. Stopping, so that its requests end.", FATAL_SECONDS)
+            refusals.report(f"A step made no progress for {FATAL_SECONDS:.0f} s. {self._probe.describe_stall()}")
             os._exit(1)  # the stuck thread cannot be interrupted; vLLM's API server sees the engine die
         elif now - self._moved_at > REPORT_SECONDS and not self._is_reported:
             self._is_reported = True

@@ -9,7 +9,7 @@ from typing import Any
 from strata_placement.errors import PlanError
 from strata_placement.options import DEFAULT_RESERVE as DEFAULT_RESERVE
 from strata_placement.options import GpuChoice, PlanOptions
-from strata_placement.overrides import PARSERS, VLLM_FLAGS, or_auto, parse_options, parse_probability
+from strata_placement.overrides import OFF, ON, PARSERS, VLLM_FLAGS, or_auto, parse_options, parse_probability
 from strata_placement.sizes import MIB, parse_size
 from strata_vllm.errors import StrataError
 
@@ -44,7 +44,7 @@ class Settings:
             raise StrataError(
                 f'additional_config["{KEY}"] is {given!r}, but must be a dictionary. Use {{}} for defaults.'
             )
-        values = {str(name).replace("-", "_"): str(value) for name, value in given.items() if value is not None}
+        values = {str(name).replace("-", "_"): _as_typed(value) for name, value in given.items() if value is not None}
 
         def take(name: str, parse: Callable[[str], Any], default: Any = None) -> Any:
             try:
@@ -68,7 +68,7 @@ class Settings:
             cpu_threads=placement.cpu_threads,
             libggml=take("libggml", _parse_path),
             profile=take("profile", _parse_path),
-            trace=take("trace", _parse_path),
+            trace=take("trace", lambda text: None if text.lower() in OFF else _parse_path(text)),
             mtp=placement.mtp,
             draft_tokens=placement.draft_tokens,
             draft_min_p=take("draft_min_p", lambda text: parse_probability(text.strip()), 0.0),
@@ -90,14 +90,20 @@ class Settings:
         return self.mtp != "off" and self.draft_tokens != 0
 
 
+def _as_typed(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def _parse_path(text: str) -> Path:
     if not text:
         raise ValueError("the path is empty.")
+    if text.lower() in ("auto", *ON, *OFF):
+        raise ValueError(f"it takes a path, not {text!r}. Leave the flag out, or write ./{text} if that is the name.")
     return Path(os.path.expanduser(text)).absolute()
 
 
 def _parse_disk_cache(text: str) -> int | None:
-    if text.strip().lower() in ("off", "false"):  # YAML reads a bare `off` as False
+    if text.strip().lower() in OFF:
         return None
     size = parse_size(text)
     if 0 < size < SMALLEST_DISK_CACHE:

@@ -27,6 +27,11 @@ def test_values_as_yaml_and_python_give_them(tmp_path):
     assert (drafting.mtp, drafting.draft_tokens, drafting.draft_min_p) == (str(Path.home() / "d.gguf"), 2, 0.5)
 
 
+def test_lists_and_switches():
+    settings = Settings.parse({"gpus": [0, 1], "reserve": (0, "5GiB"), "mtp": True, "helpers": False, "trace": "off"})
+    assert settings == Settings.parse({"gpus": "0,1", "reserve": "0MiB,5GiB", "mtp": "auto", "helpers": "none"})
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -45,6 +50,12 @@ def test_values_as_yaml_and_python_give_them(tmp_path):
         ({"draft_tokens": 2, "mtp": "off"}, "Leave one out"),
         ({"disk_cache": 20}, "--strata-disk-cache: '20' has no unit"),
         ({"disk_cache": "20k"}, "under 1 MiB"),
+        ({"reserve": "0,5GiB"}, "--strata-reserve: '0,5GiB' is ambiguous.* 0.5GiB"),
+        ({"reserve": "1GiB,1,024 mb"}, "ambiguous"),
+        ({"gpus": "0:11,5GiB,1"}, "ambiguous.* 11.5GiB"),
+        ({"ram": "31,5G"}, "ambiguous"),
+        ({"cpu_share": "0,5"}, "decimal point"),
+        ({"profile": False}, "takes a path, not 'False'"),
         ({"cash": "1G"}, "no setting 'cash'"),
         (True, "must be a dictionary"),
     ],
@@ -61,6 +72,9 @@ def test_refusals(given, message):
         ("serve --plugin=strata m", True),
         ("serve --help=strata", True),
         ("serve --config with.yaml", True),
+        ("serve --config=with.yaml", True),
+        ("serve --config broken.yaml", True),
+        ("serve m --plug strata", True),
         ("serve --config without.yaml", False),
         ("serve --config absent.yaml", False),
         ("serve strata --help", False),
@@ -69,6 +83,7 @@ def test_refusals(given, message):
 def test_strata_is_asked_for_only_by_name(words, is_asked, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "with.yaml").write_bytes(b"\xef\xbb\xbfplugin: strata\r\n")
+    (tmp_path / "broken.yaml").write_text("Plugin: strata\n\tport: 1")
     (tmp_path / "without.yaml").write_text("port: 1\n")
     monkeypatch.setattr("sys.argv", ["vllm", *words.split()])
     assert request.is_asked_on_command_line() == is_asked

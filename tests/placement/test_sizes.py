@@ -14,7 +14,14 @@ def test_fractions_and_zero():
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("12", "no unit"), ("", "not a size"), ("-1G", "not a size"), ("1,5G", "not a size"), ("9999T", "largest")],
+    [
+        ("12", "no unit"),
+        ("", "not a size"),
+        ("-1G", "not a size"),
+        ("1,5G", "ambiguous"),
+        ("1.500MiB", "Write 1500"),
+        ("9999T", "largest"),
+    ],
 )
 def test_refusals_name_the_cause(text, cause):
     with pytest.raises(ValueError, match=cause):
