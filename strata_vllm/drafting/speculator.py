@@ -55,8 +55,6 @@ class Speculator(MTPSpeculator):
         super().init_cudagraph_manager(cudagraph_mode)
         self._silent_graphs = self.prefill_cudagraph_manager
         super().init_cudagraph_manager(cudagraph_mode)
-
-    def capture(self) -> None:
         later_passes = self.decode_cudagraph_manager
         if self.supports_decode_metadata_update:  # they are all in one graph, so each count needs its own
             counts = range(self.num_speculative_steps, 1, -1)
@@ -64,6 +62,8 @@ class Speculator(MTPSpeculator):
                 mode: [SpeculatorBatchDescriptor(**vars(d), num_speculative_tokens=n) for d in descs for n in counts]
                 for mode, descs in later_passes._capture_descs.items()
             }
+
+    def capture(self) -> None:
         super().capture()
         buffers, groups = self._prefill_capture_inputs()
         with self._silent(True):

@@ -41,10 +41,14 @@ def publish(samples: Iterable[Sample]) -> None:
     draft.replace(draft.with_suffix(".json"))
 
 
+def read_samples() -> list[Sample]:
+    files = sorted(workers_folder().glob("*.json"))
+    return [Sample(*sample) for file in files for sample in json.loads(file.read_text())]
+
+
 class _WorkerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
-        files = sorted(workers_folder().glob("*.json"))
-        samples = [Sample(*sample) for file in files for sample in json.loads(file.read_text())]
+        samples = read_samples()
         for family in families.ALL:
             metric = Metric(family.name.removesuffix("_total"), family.help, family.kind)
             for sample in samples:
