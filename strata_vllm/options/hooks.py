@@ -6,11 +6,29 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from strata_vllm.api import exposure
 from strata_vllm.errors import StrataError
 from strata_vllm.options import flags
 from strata_vllm.options.settings import CHECKPOINT_KEY, KEY
 
 _INHERITED = "STRATA_IN_USE"  # tells the engine's processes to register what their configuration names
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    from strata_patches import parsed_args
+
+    flags.add_flags(parser)
+    parser.set_defaults(reasoning_parser=None)  # vLLM's default cannot be told from `--reasoning-parser none`
+    parsed_args.apply(_on_parsed)
+
+
+def _on_parsed(args: argparse.Namespace) -> None:
+    is_asked_for = getattr(args, "plugin", None) or KEY in (getattr(args, "additional_config", None) or {})
+    if is_asked_for and _is_server(args):
+        exposure.listen_locally(args)
+        args.enable_auto_tool_choice &= args.tool_call_parser not in (None, "none")  # it is set again with the parser
+    elif getattr(args, "reasoning_parser", "") is None:
+        args.reasoning_parser = ""
 
 
 def from_command_line(args: argparse.Namespace) -> argparse.Namespace:
@@ -37,8 +55,14 @@ def create_config(args: Any, create: Callable[[], Any]) -> Any:
     if CHECKPOINT_KEY not in args.additional_config:
         _prepare(args)
 
+    from vllm import AsyncEngineArgs
+
     from strata_vllm.options.engine_config import finish
 
+    if isinstance(args, AsyncEngineArgs):  # each API server comes here, and only the first sees the command line
+        from strata_vllm.api.serving import patch_routes
+
+        patch_routes()
     return finish(create())
 
 
@@ -50,8 +74,19 @@ def register_loading_if_inherited() -> None:
 
 
 def _prepare(args: Any) -> None:
+    from strata_vllm.api import defaults
     from strata_vllm.options.engine_config import prepare
 
+    exposure.keep_engine_private()
+    if _is_server(args):
+        exposure.refuse_unguarded(args)
+        defaults.accept_any_model_name(args)
     prepare(args)
+    if _is_server(args):
+        defaults.set_server_defaults(args)
     os.environ[_INHERITED] = "1"
     register_loading_if_inherited()
+
+
+def _is_server(args: Any) -> bool:
+    return hasattr(args, "middleware")

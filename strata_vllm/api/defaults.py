@@ -1,0 +1,72 @@
+"""Sets those of the HTTP server's arguments that the user left open."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from transformers.utils import cached_file
+from vllm.logger import init_logger
+from vllm.renderers.chat_utils import load_chat_template
+
+from strata_vllm.api import parsers
+from strata_vllm.api.conversation import SPELL_TOOLS
+
+logger = init_logger(f"vllm.{__name__}")
+
+# vLLM puts each outside the one before it, so the key is checked before a body is read.
+_MIDDLEWARE = ("strata_vllm.api.gateway.Gateway", "strata_vllm.api.keys.RequireKey")
+
+
+def accept_any_model_name(args: argparse.Namespace) -> None:
+    """Call it while `served_model_name` is still the user's."""
+    if not args.served_model_name:
+        os.environ.setdefault("VLLM_SKIP_MODEL_NAME_VALIDATION", "1")
+
+
+def set_server_defaults(args: argparse.Namespace) -> None:
+    """Call it once `model` is a folder."""
+    args.middleware = [*_MIDDLEWARE, *args.middleware]
+    if args.skip_tokenizer_init:
+        return
+    template = _chat_template(args)
+    model_type = json.loads(Path(args.model, "config.json").read_bytes()).get("model_type", "")
+
+    args.tool_call_parser = args.tool_call_parser or parsers.tool_parser(template, model_type)
+    args.enable_auto_tool_choice = args.tool_call_parser.lower() != "none"
+    if not args.enable_auto_tool_choice:
+        args.tool_call_parser = None
+    if args.tool_call_parser == parsers.HERMES:
+        args.default_chat_template_kwargs = (args.default_chat_template_kwargs or {}) | {SPELL_TOOLS: True}
+
+    if args.reasoning_parser is None:
+        named = args.structured_outputs_config.reasoning_parser
+        args.reasoning_parser = named or parsers.reasoning_parser(template, model_type)
+    logger.info(
+        "Parsers: %s for tool calls, %s for reasoning.",
+        args.tool_call_parser or "none",
+        args.reasoning_parser or "none",
+    )
+    if parsers.always_reasons(template):  # `none` would only stop the parser, and thoughts would pass for the answer
+        args.reasoning_effort_map = {"none": "minimal"} | (args.reasoning_effort_map or {})
+
+
+def _chat_template(args: argparse.Namespace) -> str:
+    """The one for requests with tools. vLLM wants its parsers named before it loads the tokenizer."""
+
+    def read(name: str) -> str:
+        source, revision = args.tokenizer or args.model, args.tokenizer_revision
+        path = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+        return Path(path).read_text(encoding="utf-8") if path else ""
+
+    if args.chat_template:
+        return load_chat_template(args.chat_template)
+    if template := read("additional_chat_templates/tool_use.jinja") or read("chat_template.jinja"):
+        return template
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        if template := json.loads(read(name) or "{}").get("chat_template"):
+            break
+    if isinstance(template, list):
+        named = {each["name"]: each["template"] for each in template}
+        template = named.get("tool_use") or named.get("default")
+    return template or ""
