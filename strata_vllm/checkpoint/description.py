@@ -1,12 +1,13 @@
 """What is known of a model before any weight is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from strata_vllm.gguf import GgufModel
 from strata_vllm.gguf.dense import EMBEDDING
 from strata_vllm.gguf.draft import GgufDraft
+from strata_vllm.held_files import HeldPath
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,18 @@ class Checkpoint:
     dense_bytes: int  # the rest that sits in VRAM: not an untied embedding, the n-gram table or vision
     largest_layer_expert_bytes: int
     draft: Draft | None = None  # an MTP block counts in the totals above only if it is used
+    files: tuple[HeldPath, ...] = ()  # the GGUF's shards, or config.json and then the safetensors
+    overrides: dict[str, Any] = field(default_factory=dict)  # what --hf-overrides changes, whole; `config` has it
+    config_before_overrides: dict[str, Any] | None = None
+
+    @property
+    def own_config(self) -> dict[str, Any]:
+        """As the model's files have it."""
+        return self.config_before_overrides or self.config
+
+    @property
+    def files_with_draft(self) -> set[HeldPath]:
+        return {*self.files, *(self.draft.gguf.paths if self.draft and self.draft.gguf else ())}
 
     @property
     def gguf_paths(self) -> set[Path]:
@@ -39,4 +52,5 @@ def describe_gguf(model: GgufModel) -> Checkpoint:
     dense_bytes = sum(weight.loaded_bytes for weight in model.dense.values())
     if not model.config["tie_word_embeddings"]:
         dense_bytes -= model.dense[EMBEDDING].loaded_bytes
-    return Checkpoint(model.paths[0], model, model.config, sum(layer_bytes), dense_bytes, max(layer_bytes))
+    sizes = sum(layer_bytes), dense_bytes, max(layer_bytes)
+    return Checkpoint(Path(model.paths[0]), model, model.config, *sizes, files=model.paths)

@@ -12,6 +12,8 @@ from strata_vllm.checkpoint.safetensors_folder import describe_safetensors_draft
 from strata_vllm.errors import StrataError
 from strata_vllm.gguf import GgufModel
 from strata_vllm.gguf.draft import DRAFT_ARCHITECTURES, open_draft
+from strata_vllm.gguf.shards import hold_shards
+from strata_vllm.held_files import HeldPath
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -27,6 +29,10 @@ def with_draft(checkpoint: Checkpoint, setting: str) -> Checkpoint:
     if setting == "off":
         return checkpoint
     draft = _search(checkpoint) if setting == "auto" else _open(checkpoint, Path(setting))
+    return counting(checkpoint, draft)
+
+
+def counting(checkpoint: Checkpoint, draft: Draft | None) -> Checkpoint:
     if draft is None:
         return checkpoint
     return replace(
@@ -73,6 +79,10 @@ def _open(checkpoint: Checkpoint, path: Path) -> Draft:
 
 
 def _describe_gguf(model: GgufModel, path: Path) -> Draft:
-    gguf = open_draft(model, path)
+    return describe_gguf_draft(model, model.paths if path in model.paths else hold_shards(path))
+
+
+def describe_gguf_draft(model: GgufModel, files: tuple[HeldPath, ...]) -> Draft:
+    gguf = open_draft(model, files)
     dense_bytes = sum(weight.loaded_bytes for weight in gguf.dense.values())
-    return Draft(gguf.paths[0], gguf, dense_bytes, gguf.experts.num_bytes)
+    return Draft(Path(files[0]), gguf, dense_bytes, gguf.experts.num_bytes)

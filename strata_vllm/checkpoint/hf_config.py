@@ -27,9 +27,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_config(folder: Path, place: object) -> dict[str, Any]:
+def read_config(file: Path, place: object) -> dict[str, Any]:
     """The text model's config. A multimodal model nests it, and keeps a few of its fields outside."""
-    outer = read_json(folder / "config.json")
+    outer = read_json(file)
     text = outer["text_config"] if isinstance(outer.get("text_config"), dict) else outer
     config = {key: outer[key] for key in _INHERITED if key in outer} | text
     # MLX writes "quantization".

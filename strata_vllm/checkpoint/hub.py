@@ -104,7 +104,7 @@ def fetch_safetensors(repository: Repository) -> Path:
         raise StrataError(f"{place} has no safetensors and no GGUF model. Choose a repository that has one of them.")
     if "config.json" not in files:
         raise StrataError(f"{place} has no config.json. Choose a repository with a whole Hugging Face model.")
-    read_config(repository.download(["config.json"]), place)
+    read_config(repository.download(["config.json"]) / "config.json", place)
     small = [file for file in top_level if file.endswith(_SMALL_FILES)]
     small += [file for file in files if file.startswith("additional_chat_templates/")]
     return repository.download(small + weight_files(repository.download(small), top_level, place))

@@ -52,7 +52,7 @@ def _layer(parts: Iterable[Part]) -> Layer:
 
 def _parts(checkpoint: Checkpoint) -> Iterator[Part]:
     if not checkpoint.gguf:
-        counts = safetensors_folder.read_sizes(checkpoint.path)
+        counts = safetensors_folder.read_sizes(checkpoint.files)
         yield from ((name, Weights(2 * count, count)) for name, count in counts.items())  # loaded as 16-bit
         return
     yield from map(_dense_part, checkpoint.gguf.dense.items())

@@ -7,7 +7,7 @@ from pathlib import Path
 from strata_vllm.checkpoint.description import Checkpoint, describe_gguf
 from strata_vllm.checkpoint.gguf_names import gguf_models
 from strata_vllm.checkpoint.hub import Repository, fetch_draft, fetch_gguf, fetch_safetensors
-from strata_vllm.checkpoint.safetensors_folder import describe_safetensors
+from strata_vllm.checkpoint.safetensors_folder import open_safetensors
 from strata_vllm.errors import StrataError
 from strata_vllm.gguf import open_gguf
 from strata_vllm.gguf.draft import DRAFT_ARCHITECTURES
@@ -45,7 +45,7 @@ def open_checkpoint(
         if downloads_draft and gguf.architecture in DRAFT_ARCHITECTURES and not gguf.mtp:
             fetch_draft(repository)
         return describe_gguf(gguf)
-    return describe_safetensors(fetch_safetensors(repository))
+    return open_safetensors(fetch_safetensors(repository))
 
 
 def _open_file(path: Path) -> Checkpoint:
@@ -57,7 +57,7 @@ def _open_file(path: Path) -> Checkpoint:
 def _open_folder(folder: Path) -> Checkpoint:
     names = os.listdir(folder)
     if any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names):
-        return describe_safetensors(folder)
+        return open_safetensors(folder)
     # Downloads keep the subfolder that a repository gives each quant.
     models = gguf_models(str(path.relative_to(folder)) for path in [*folder.glob("*"), *folder.glob("*/*")])
     if not models:

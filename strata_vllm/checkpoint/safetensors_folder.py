@@ -1,8 +1,10 @@
 """A folder of safetensors, checked and sized from the files' headers."""
 
 import math
+import os
 import re
 from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from strata_vllm.errors import StrataError
 from strata_vllm.gguf.header import DOWNLOAD_AGAIN
 from strata_vllm.gguf.quoting import quote, quote_all
 from strata_vllm.gguf.shards import require_shards, shard_names
+from strata_vllm.held_files import HeldPath, hold
 
 _INDEX = "model.safetensors.index.json"
 _BYTES_PER_WEIGHT = 2  # F32 files are loaded as 16-bit too
@@ -22,6 +25,7 @@ _UNQUANTIZED = ("BF16", "F16", "F32", "I64")  # the last for buffers
 LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
 EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(?:input|output)_linear\.")
 NOT_IN_VRAM = re.compile(r"(?:^|\.)(?:mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|ple_embedding)\.")
+_TABLE_SHARD = re.compile(r"(.*\.ngram_embedding\.)shard_\d+\.weight")
 _DRAFT_TYPES = ("qwen4_exp_text", "qwen3_5_moe_text")
 # The field with the experts' width, for the models that have three such matrices per expert.
 _WIDTH_FIELDS = {
@@ -32,9 +36,20 @@ _WIDTH_FIELDS = {
 }
 
 
-def describe_safetensors(folder: Path) -> Checkpoint:
-    config = read_config(folder, folder)
-    sizes = read_sizes(folder)
+def open_safetensors(folder: Path) -> Checkpoint:
+    config_file = hold(folder / "config.json")
+    read_config(config_file, folder)  # what it rules out is said before what the folder lacks
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    files = (config_file, *(hold(folder / name) for name in weight_files(folder, names, folder)))
+    return describe_safetensors(files, _weight_map(folder) if _INDEX in names else ())
+
+
+def describe_safetensors(files: tuple[HeldPath, ...], indexed: Iterable[str] = ()) -> Checkpoint:
+    """`indexed` names the tensors that the folder's index lists."""
+    folder = Path(files[0].parent)
+    config, sizes = read_config(files[0], folder), read_sizes(files)
+    if missing := [name for name in indexed if name not in sizes]:
+        raise StrataError(f"{folder} lacks tensors that its index lists: {quote_all(missing)}. {DOWNLOAD_AGAIN}")
     is_tied = config.get("tie_word_embeddings", not any("lm_head." in name for name in sizes))
     skipped = "lm_head.weight" if is_tied else "embed_tokens.weight"
     experts: Counter[int] = Counter()
@@ -48,6 +63,7 @@ def describe_safetensors(folder: Path) -> Checkpoint:
         else:
             num_dense += size
     _check_experts(folder, config, experts)
+    _check_table(folder, config, sizes)
     return Checkpoint(
         path=folder,
         gguf=None,
@@ -55,12 +71,13 @@ def describe_safetensors(folder: Path) -> Checkpoint:
         expert_bytes=_BYTES_PER_WEIGHT * experts.total(),
         dense_bytes=_BYTES_PER_WEIGHT * num_dense,
         largest_layer_expert_bytes=_BYTES_PER_WEIGHT * max(experts.values()),
+        files=files,
     )
 
 
 def describe_safetensors_draft(checkpoint: Checkpoint) -> Draft | None:
     """None unless the model has exactly one MTP layer, with experts."""
-    sizes = {name: size for name, size in read_sizes(checkpoint.path).items() if name.startswith("mtp.")}
+    sizes = {name: size for name, size in read_sizes(checkpoint.files).items() if name.startswith("mtp.")}
     layers = {match[1] for name in sizes if (match := LAYER.search(name))}
     experts = sum(size for name, size in sizes.items() if EXPERT.search(name))
     if checkpoint.config.get("model_type") not in _DRAFT_TYPES or layers != {"0"} or not experts:
@@ -86,20 +103,14 @@ def _weight_map(folder: Path) -> dict[str, str]:
     return files
 
 
-def read_sizes(folder: Path) -> dict[str, int]:
-    """The number of weights in each tensor."""
-    names = [path.name for path in folder.iterdir() if path.is_file()]
-    sizes: dict[str, int] = {}
-    for file in weight_files(folder, names, folder):
-        sizes |= _read_header(folder / file)
-    if _INDEX in names and (missing := [name for name in _weight_map(folder) if name not in sizes]):
-        raise StrataError(f"{folder} lacks tensors that its index lists: {quote_all(missing)}. {DOWNLOAD_AGAIN}")
-    return sizes
+def read_sizes(files: tuple[HeldPath, ...]) -> dict[str, int]:
+    """The number of weights in each tensor of a checkpoint's files."""
+    return {name: size for file in files[1:] for name, size in _read_header(file).items()}
 
 
 def _read_header(path: Path) -> dict[str, int]:
     try:
-        with safe_open(path, "numpy") as file:  # it checks the header against the file's length
+        with safe_open(os.fspath(path), "numpy") as file:  # it checks the header against the file's length
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
     except (SafetensorError, OSError) as error:
         raise StrataError(f"{path} is truncated or unreadable: {quote(str(error))}. {DOWNLOAD_AGAIN}") from error
@@ -113,8 +124,18 @@ def _read_header(path: Path) -> dict[str, int]:
     return {name: math.prod(tensor.get_shape()) for name, tensor in slices.items()}
 
 
+def _check_table(folder: Path, config: dict[str, Any], names: Collection[str]) -> None:
+    """vLLM takes the n-gram table for loaded once it has had any one of its shards."""
+    tables = {match[1] for name in names if (match := _TABLE_SHARD.fullmatch(name))}
+    num_shards = config.get("split_ngram_parts")
+    for table in tables if type(num_shards) is int else ():
+        shards = (f"{table}shard_{index}.weight" for index in range(num_shards))
+        if missing := next((name for name in shards if name not in names), None):
+            raise StrataError(f"{folder} lacks the tensor {quote(missing)}. {DOWNLOAD_AGAIN}")
+
+
 def _check_experts(folder: Path, config: dict[str, Any], experts: Counter[int]) -> None:
-    """vLLM notices a dense weight that was never loaded, but not a part of a layer's experts."""
+    """The loader would notice too, but only after the wait."""
     if not experts:
         raise StrataError(f"{folder} holds no routed experts that Strata recognises. Give a whole model's folder.")
     width = config.get(_WIDTH_FIELDS.get(str(config.get("model_type")), ""))

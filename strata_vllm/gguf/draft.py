@@ -1,7 +1,6 @@
 """A GGUF model's MTP block, from inside the model or from a file of its own."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from strata_vllm.errors import StrataError
 from strata_vllm.gguf.config import build_config, read_architecture
@@ -14,6 +13,7 @@ from strata_vllm.gguf.model import GgufModel
 from strata_vllm.gguf.quoting import quote
 from strata_vllm.gguf.shards import read_shards
 from strata_vllm.gguf.weights import Weight
+from strata_vllm.held_files import HeldPath
 
 DRAFT_ARCHITECTURES = ("qwen4exp", "qwen35moe")
 
@@ -25,21 +25,21 @@ _GEOMETRY = (
 
 @dataclass(frozen=True, eq=False)
 class GgufDraft:
-    paths: tuple[Path, ...]
+    paths: tuple[HeldPath, ...]
     dense: dict[str, Weight] = field(repr=False)  # by HF parameter name, from "mtp."
     experts: LayerExperts = field(repr=False)
 
 
-def open_draft(model: GgufModel, path: Path) -> GgufDraft:
-    """The first MTP block in `path`, which may be the model itself. Raises StrataError if it is not this model's."""
-    if path in model.paths:
+def open_draft(model: GgufModel, files: tuple[HeldPath, ...]) -> GgufDraft:
+    """The first MTP block in `files`, which may be the model's own. Raises StrataError if it is not this model's."""
+    if files == model.paths:
         return _take_block(model, model.paths, model.mtp)
-    shards = read_shards(path)
+    shards = read_shards(files)
     _check_belongs(model, Metadata(shards.paths[0], shards.metadata))
     return _take_block(model, shards.paths, shards.tensors)
 
 
-def _take_block(model: GgufModel, paths: tuple[Path, ...], tensors: dict[str, FileTensor]) -> GgufDraft:
+def _take_block(model: GgufModel, paths: tuple[HeldPath, ...], tensors: dict[str, FileTensor]) -> GgufDraft:
     config, layer = model.config, model.config["num_hidden_layers"]
     copies = (f"blk.{layer}.nextn.embed_tokens.", f"blk.{layer}.nextn.shared_head_head.")  # the model's own serve
     block = {name: each for name, each in tensors.items() if name.startswith(f"blk.{layer}.")}

@@ -15,9 +15,10 @@ from strata_vllm.gguf.header import FileTensor
 from strata_vllm.gguf.inventory import Inventory
 from strata_vllm.gguf.metadata import Metadata
 from strata_vllm.gguf.ngram import ngram_buffers, take_ngram_table
-from strata_vllm.gguf.shards import NGRAM_TABLE, read_shards
+from strata_vllm.gguf.shards import NGRAM_TABLE, Shards, hold_shards, read_shards
 from strata_vllm.gguf.tokenizer import Vocabulary, read_vocabulary
 from strata_vllm.gguf.weights import Weight
+from strata_vllm.held_files import HeldPath
 
 if TYPE_CHECKING:  # `strata plan` reads headers, and torch takes seconds to import
     import torch
@@ -26,7 +27,7 @@ if TYPE_CHECKING:  # `strata plan` reads headers, and torch takes seconds to imp
 @dataclass(frozen=True, eq=False)
 class GgufModel:
     architecture: str
-    paths: tuple[Path, ...]
+    paths: tuple[HeldPath, ...]
     metadata: dict[str, Any] = field(repr=False)
     config: Config = field(repr=False)  # config.json for the text-only class
     generation_config: Config = field(repr=False)
@@ -51,7 +52,10 @@ class GgufModel:
 
 def open_gguf(path: Path | str) -> GgufModel:
     """Open the model that `path` is, or is any shard of. Raises StrataError if Strata cannot serve it."""
-    shards = read_shards(Path(path))
+    return read_gguf(read_shards(hold_shards(Path(path))))
+
+
+def read_gguf(shards: Shards) -> GgufModel:
     metadata = Metadata(shards.paths[0], shards.metadata)
     architecture = read_architecture(metadata)
     _refuse_companion(metadata.path, shards.tensors)

@@ -9,6 +9,7 @@ from typing import Any
 from strata_vllm.errors import StrataError
 from strata_vllm.gguf.header import FileTensor, Header, read_header
 from strata_vllm.gguf.quoting import quote, quote_all
+from strata_vllm.held_files import HeldPath, hold
 
 NGRAM_TABLE = "per_layer_token_embd.weight"
 
@@ -18,7 +19,7 @@ _SAME_SOURCE = "Download all shards again from one revision, and keep their name
 
 @dataclass(frozen=True)
 class Shards:
-    paths: tuple[Path, ...]
+    paths: tuple[HeldPath, ...]
     metadata: dict[str, Any]  # the first shard's; the others only say where they belong
     tensors: dict[str, FileTensor]
 
@@ -40,12 +41,17 @@ def require_shards(names: list[str], exists: Callable[[str], bool], place: objec
         )
 
 
-def read_shards(path: Path) -> Shards:
+def hold_shards(path: Path) -> tuple[HeldPath, ...]:
+    """All shards, in order, given any one."""
     # Links stay unresolved: in Hugging Face's cache, only the links have the shards' names.
     names = shard_names(path.name)
     if len(names) > 1:
         require_shards(names, lambda name: (path.parent / name).is_file(), path.parent)
-    headers = [read_header(path.parent / name) for name in names]
+    return tuple(hold(path.parent / name) for name in names)
+
+
+def read_shards(files: tuple[HeldPath, ...]) -> Shards:
+    headers = [read_header(file) for file in files]
     tensors: dict[str, FileTensor] = {}
     for number, header in enumerate(headers):
         _check_place(header, number, headers)
@@ -59,7 +65,7 @@ def read_shards(path: Path) -> Shards:
             f"{first.path} and its shards do not belong together: they hold {len(tensors)} tensors, "
             f"not {quote(expected)}. {_SAME_SOURCE}"
         )
-    return Shards(tuple(header.path for header in headers), first.metadata, tensors)
+    return Shards(files, first.metadata, tensors)
 
 
 def _check_place(header: Header, number: int, headers: list[Header]) -> None:

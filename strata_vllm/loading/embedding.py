@@ -31,7 +31,7 @@ class HostEmbedding(VocabParallelEmbedding):
         if weights := _weights_being_loaded():
             is_tied = weights.checkpoint.config.get("tie_word_embeddings", True)  # it is then the head as well
             if weights.is_loading_draft and weights.has_embedding:
-                kwargs["quant_method"] = _BorrowedMethod()
+                kwargs["quant_method"] = BorrowedMethod()
             elif weights.checkpoint.gguf:
                 kwargs["quant_method"] = GgufEmbeddingMethod(weights)
             elif weights.is_loading_draft or not is_tied:
@@ -45,7 +45,7 @@ class SharedHead(ParallelLMHead):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if (weights := _weights_being_loaded()) and weights.is_loading_draft:
-            kwargs["quant_method"] = _BorrowedMethod()
+            kwargs["quant_method"] = BorrowedMethod()
         super().__init__(*args, **kwargs)
 
 
@@ -54,7 +54,7 @@ def _weights_being_loaded() -> ModelWeights | None:
     return weights if isinstance(weights, ModelWeights) else None
 
 
-class _BorrowedMethod(QuantizeMethodBase):
+class BorrowedMethod(QuantizeMethodBase):
     requires_device_loading = False
 
     def create_weights(self, layer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:

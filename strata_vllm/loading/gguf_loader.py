@@ -12,6 +12,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index
 
 from strata_vllm.gguf import LayerExperts, Weight
+from strata_vllm.loading.completeness import require_loaded
 from strata_vllm.loading.embedding import GgufEmbeddingMethod
 from strata_vllm.loading.floats import read_as
 from strata_vllm.loading.linear import EMBEDDING, HEAD, PackedLinearMethod
@@ -70,8 +71,8 @@ class GgufLoader(BaseModelLoader):
                     source = experts[extract_layer_index(name)]
                     method.load(source)
                     progress.update(source.num_bytes)
-        if unloaded := {name for name, param in model.named_parameters() if param.numel()} - set(loaded):
-            raise RuntimeError(f"No tensor of the GGUF was mapped to {sorted(unloaded)}")
+        stubs = {name for name, param in model.named_parameters() if not param.numel()}  # of what stays in the file
+        require_loaded(model, {*loaded, *stubs}, self._weights.checkpoint.path)
 
     def _experts_and_buffers(self) -> tuple[dict[int, LayerExperts], dict[str, torch.Tensor]]:
         gguf, draft = self._weights.checkpoint.gguf, self._weights.checkpoint.draft

@@ -1,4 +1,4 @@
-"""Tells vLLM of Strata's quantization method, loader, embedding, head and speculative method."""
+"""Tells vLLM of Strata's quantization method, loaders, embedding, head and speculative method."""
 
 from functools import cache
 
@@ -13,12 +13,14 @@ from strata_vllm.drafting.method import METHOD, DraftMethod, is_in_use
 from strata_vllm.loading.embedding import HostEmbedding, SharedHead
 from strata_vllm.loading.gguf_loader import GgufLoader
 from strata_vllm.loading.quant_config import StrataQuantConfig
+from strata_vllm.loading.safetensors_loader import SafetensorsLoader
 
 
 @cache
 def register() -> None:
     register_quantization_config("strata")(StrataQuantConfig)
     register_model_loader("strata_gguf")(GgufLoader)
+    register_model_loader("strata_safetensors")(SafetensorsLoader)
     VocabParallelEmbedding.register_oot(HostEmbedding, name="VocabParallelEmbedding")
     ParallelLMHead.register_oot(SharedHead, name="ParallelLMHead")
     register_speculative_method(METHOD, DraftMethod)

@@ -10,10 +10,11 @@ from strata_kernels.experts import ExpertShape
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.gguf import LayerExperts
+from strata_vllm.gguf.header import DOWNLOAD_AGAIN
 from strata_vllm.loading.floats import FLOAT_TYPES
 from strata_vllm.loading.weights import ModelWeights
 
-_SHARDS = ("w1", "w3", "w2")  # vLLM's names for gate, up and down
+_SHARDS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # by vLLM's names for them
 
 
 class TieredExpertsMethod(FusedMoEMethodBase):
@@ -63,7 +64,8 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         if self._missing:
             expert, shard = min(self._missing)
             raise StrataError(
-                f"The checkpoint lacks {shard} of expert {expert} in {layer.layer_name}. Download it again."
+                f"{self._weights.checkpoint.path} lacks {_SHARDS[shard]} of expert {expert} in {layer.layer_name}. "
+                f"{DOWNLOAD_AGAIN}"
             )
 
     def apply(
@@ -86,10 +88,11 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        experts, place = self._weights.expert_layers[self._index], (_SHARDS.index(shard_id), expert_id)
+        experts, place = self._weights.expert_layers[self._index], (list(_SHARDS).index(shard_id), expert_id)
         if experts.matrices:
             experts.matrices[place[0]].blocks(expert_id).view(param.dtype).copy_(loaded_weight)
         elif loaded_weight.dtype == param.dtype:
-            experts.paths[place], experts.offsets[place] = self._weights.file_views.locate(loaded_weight)
+            files = self._weights.checkpoint.files
+            experts.paths[place], experts.offsets[place] = self._weights.file_views.locate(loaded_weight, files)
         self._missing.discard((expert_id, shard_id))
         return True
