@@ -64,7 +64,9 @@ class FileWatch:
                 self._follow_events(0)
         for each in self._watched:
             if each.is_changed:
-                raise StrataError(f"{each.file} changed while it was in use. Start again once nothing is writing to it.")
+                raise StrataError(
+                    f"{each.file} changed while it was in use. Start again once nothing is writing to it."
+                )
 
     def stop(self) -> None:
         """After a last check, for files that have been copied whole."""

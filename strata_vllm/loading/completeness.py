@@ -1,5 +1,6 @@
 """Every parameter is loaded, or the start is refused by its name. vLLM's own check skips any layer with a method."""
 
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -13,19 +14,23 @@ from strata_vllm.errors import StrataError
 from strata_vllm.gguf.header import DOWNLOAD_AGAIN
 from strata_vllm.gguf.quoting import quote_all
 from strata_vllm.loading.embedding import BorrowedMethod
+from strata_vllm.loading.weights import ModelWeights
 
 _INDEXER = {"indexer.index_qk_proj.": ("qkv_proj.", 3)}  # sparse attention stacks it with a mapper of its own
 _NUMBERS: dict[int | str, int] = {"q": 0, "k": 1, "v": 2}
 
 
-def require_loaded(model: torch.nn.Module, loaded: Collection[str] | None, source: object) -> None:
+def require_loaded(model: torch.nn.Module, loaded: Collection[str] | None, weights: ModelWeights) -> None:
     """`loaded` is what the model's `load_weights` returned."""
+    draft = weights.checkpoint.draft if weights.is_loading_draft else None
+    source = (draft or weights.checkpoint).path
     if loaded is None:
         raise StrataError(
             f"vLLM's {type(model).__name__} does not say which tensors it loaded, so Strata cannot tell whether "
             f"{source} is whole. Serve it without --plugin strata."
         )
     if missing := list(dict.fromkeys(_missing(model, loaded))):
+        missing = [re.sub(r"^model\.(?!embed_tokens)", "mtp.", name) for name in missing] if draft else missing
         raise StrataError(f"{source} lacks tensors that the model needs: {quote_all(missing)}. {DOWNLOAD_AGAIN}")
 
 

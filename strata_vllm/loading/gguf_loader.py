@@ -72,7 +72,7 @@ class GgufLoader(BaseModelLoader):
                     method.load(source)
                     progress.update(source.num_bytes)
         stubs = {name for name, param in model.named_parameters() if not param.numel()}  # of what stays in the file
-        require_loaded(model, {*loaded, *stubs}, self._weights.checkpoint.path)
+        require_loaded(model, {*loaded, *stubs}, self._weights)
 
     def _experts_and_buffers(self) -> tuple[dict[int, LayerExperts], dict[str, torch.Tensor]]:
         gguf, draft = self._weights.checkpoint.gguf, self._weights.checkpoint.draft

@@ -53,7 +53,11 @@ def test_shards_and_their_draft_outlive_their_folder(tmp_path):
 
     loaded = take_over_checkpoint(record, wants_draft=True)
 
-    assert (loaded.path, loaded.draft.path, loaded.expert_bytes) == (shards[0], checked.draft.path, checked.expert_bytes)
+    assert (loaded.path, loaded.draft.path, loaded.expert_bytes) == (
+        shards[0],
+        checked.draft.path,
+        checked.expert_bytes,
+    )
     for name, weight in open_checkpoint(str(tiny_model("qwen35moe").gguf)).gguf.dense.items():
         assert read_bytes(loaded.gguf.dense[name].parts[0]).equal(read_bytes(weight.parts[0]))
     assert take_over_checkpoint(record, wants_draft=False).draft is None
