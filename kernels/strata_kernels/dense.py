@@ -107,7 +107,7 @@ def expand_rows(matrix: PackedMatrix, out: torch.Tensor, indices: torch.Tensor |
 @triton.jit(
     do_not_specialize=["address", "num_rows", "num_tokens", "out_stride"], do_not_specialize_on_alignment=["out"]
 )
-def _matvec(
+def _dense_matvec(
     out: tl.tensor,
     x: tl.tensor,
     address: tl.int64,
@@ -144,7 +144,7 @@ def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
         tiling = tiling._replace(unroll=min(5, triton.cdiv(matrix.num_columns, 32 * tiling.units)))
     else:  # two rows share each thread's activations
         tiling = tiling._replace(rows=max(8, tiling.rows))
-    _matvec[(triton.cdiv(len(x), tokens) * triton.cdiv(matrix.num_rows, tiling.rows),)](
+    _dense_matvec[(triton.cdiv(len(x), tokens) * triton.cdiv(matrix.num_rows, tiling.rows),)](
         out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
         format_of(matrix.qtype), matrix.num_columns, tokens, tiling, num_warps=tiling.warps,
     )  # fmt: skip
@@ -163,7 +163,7 @@ def tall_matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> Non
 @triton.jit(
     do_not_specialize=["address", "num_rows", "num_tokens", "out_stride"], do_not_specialize_on_alignment=["out"]
 )
-def _window(
+def _dense_window(
     out: tl.tensor,
     x: tl.tensor,
     address: tl.int64,
@@ -177,7 +177,7 @@ def _window(
     SPLIT: tl.constexpr,
 ) -> None:
     ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
-    num_passes = tl.cdiv(num_tokens, GROUPS * VECTORS) if GROUPS > 1 else 1  # neighbours, as in `_matvec`
+    num_passes = tl.cdiv(num_tokens, GROUPS * VECTORS) if GROUPS > 1 else 1  # neighbours, as in `_dense_matvec`
     first_token, first_row = tl.program_id(0) % num_passes * GROUPS * VECTORS, tl.program_id(0) // num_passes * 2 * ROWS
     eighth = eighth_of_thread(SPLIT.warps)
     base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
@@ -205,7 +205,7 @@ def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     stages = suits_staging((matrix.qtype,), x)
     split = window_split(matrix.num_columns, 3 if leaves_card_idle else 5)
     split = split._replace(prefetches=not stages, stages=stages)
-    _window[(num_programs * triton.cdiv(len(x), groups * VECTORS.value),)](
+    _dense_window[(num_programs * triton.cdiv(len(x), groups * VECTORS.value),)](
         out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
         format_of(matrix.qtype), matrix.num_columns, groups, split, num_warps=split.warps,
     )  # fmt: skip

@@ -60,7 +60,7 @@ def _locate(
 
 
 @triton.jit(do_not_specialize=["lane"])
-def _matvec(
+def _expert_matvec(
     out: tl.tensor,
     x: tl.tensor,
     ids: tl.tensor,
@@ -90,7 +90,7 @@ def _matvec(
 
 
 @triton.jit(do_not_specialize=["lane", "num_tokens"])
-def _window(
+def _expert_window(
     out: tl.tensor,
     x: tl.tensor,
     ids: tl.tensor,
@@ -167,7 +167,7 @@ def _compute_pairs(
 
 
 @triton.jit(do_not_specialize=["first_expert", "end_expert"])
-def _matmul(
+def _expert_matmul(
     out: tl.tensor,
     x: tl.tensor,
     addresses: tl.tensor,
@@ -273,7 +273,7 @@ class ExpertPass:
         """For a few tokens: compute the pairs whose expert has this value in `lanes`."""
         for projection, qtypes, addresses, x, out in self._each_half():
             tiling = min((matvec_tiling(qtype, projection.columns) for qtype in qtypes), key=lambda each: each.units)
-            _matvec[self.ids.numel(), triton.cdiv(projection.rows, tiling.rows)](
+            _expert_matvec[self.ids.numel(), triton.cdiv(projection.rows, tiling.rows)](
                 out, x, self.ids, addresses, lanes, lane, *_decoding(qtypes, x.device), projection, tiling,
                 num_warps=tiling.warps,
             )  # fmt: skip
@@ -285,7 +285,7 @@ class ExpertPass:
         for projection, qtypes, addresses, x, out in self._each_half():
             has_grid = any(format_of(qtype).grid_bytes for qtype in qtypes)  # the others gain nothing by staging
             split = window_split(projection.columns)._replace(stages=has_grid and suits_staging(qtypes, x))
-            _window[self.ids.numel(), triton.cdiv(projection.rows, ROWS.value * (1 if projection.gated else 2))](
+            _expert_window[self.ids.numel(), triton.cdiv(projection.rows, ROWS.value * (1 if projection.gated else 2))](
                 out, x, self.ids, num_tokens, addresses, lanes, lane, *_decoding(qtypes, x.device), projection, split,
                 most_tokens, top_k, num_warps=split.warps,
             )  # fmt: skip
@@ -297,7 +297,7 @@ class ExpertPass:
             tiling, parts = matmul_tiling(qtypes, projection.columns, groups.pairs_per_tile), 1
             if not projection.gated and groups.pairs_per_tile >= 128 and tiling.warps == 4:
                 tiling, parts = tiling._replace(rows=2 * tiling.rows), 2  # as many sums, and less padding
-            _matmul[triton.cdiv(projection.rows, tiling.rows) * parts, most_tiles](
+            _expert_matmul[triton.cdiv(projection.rows, tiling.rows) * parts, most_tiles](
                 out, x, addresses, groups.pairs, groups.pair_bounds, groups.tile_bounds, experts.start, experts.stop,
                 *_decoding(qtypes, x.device), projection, tiling, groups.pairs_per_tile // parts, parts,
                 num_warps=tiling.warps, num_stages=2,
