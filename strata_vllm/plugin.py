@@ -1,7 +1,9 @@
 """The entry points that vLLM calls in each of its processes. Until Strata is asked for, they only add its flags."""
 
+from strata_patches import hidden_packages
 from strata_vllm import lifeline
 from strata_vllm.cpu import selection
+from strata_vllm.starting import server
 
 
 def register() -> None:
@@ -20,4 +22,6 @@ def register() -> None:
 
 def select_platform() -> str | None:
     lifeline.end_with_server()  # a spawned engine comes here first, long before it has imported vLLM
+    hidden_packages.apply_inherited()
+    server.prefer_fork()
     return selection.select_platform()

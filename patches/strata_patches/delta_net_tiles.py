@@ -1,20 +1,29 @@
-"""Keep vLLM's autotuner off a tile of Gated DeltaNet's output kernel that Triton 3.6 compiles wrongly for Hopper.
+"""Give each of Gated DeltaNet's prefill kernels one tile, in place of vLLM's autotuning.
 
-With heads of 64, its ptxas builds a shared-memory address from a register that nothing has written. The autotuner may
-well pick that tile, and a later prompt then dies of an illegal memory access. The tiles are a fixed list.
+Tuning compiles 76 kernels or more at the first start, and times them on 64 tokens, which says little about a prompt.
+It may also pick a tile of the output kernel that Triton 3.6 compiles wrongly for Hopper. The lists are fixed in vLLM.
 """
 
-import triton
+from importlib import import_module
+
+from triton import Config
 from triton.runtime.autotuner import Autotuner
 
 from strata_patches.replace import require
 
+# By module and kernel. Each fits Turing's 64 KiB of shared memory.
+TILES = {
+    ("cumsum", "chunk_local_cumsum_scalar_kernel"): Config({}, num_warps=2),
+    ("chunk_scaled_dot_kkt", "chunk_scaled_dot_kkt_fwd_kernel"): Config({"BK": 64}, num_warps=4, num_stages=2),
+    ("solve_tril", "merge_16x16_to_64x64_inverse_kernel"): Config({}, num_warps=2, num_stages=2),
+    ("wy_fast", "recompute_w_u_fwd_kernel"): Config({}, num_warps=4, num_stages=2),
+    ("chunk_delta_h", "chunk_gated_delta_rule_fwd_kernel_h_blockdim64"): Config({"BV": 32}, num_warps=4, num_stages=2),
+    ("chunk_o", "chunk_fwd_kernel_o"): Config({"BK": 64, "BV": 64}, num_warps=4, num_stages=2),
+}
+
 
 def apply() -> None:
-    if not triton.__version__.startswith("3.6."):
-        return
-    from vllm.third_party.flash_linear_attention.ops.chunk_o import chunk_fwd_kernel_o
-
-    tuner = chunk_fwd_kernel_o.fn
-    require(isinstance(tuner, Autotuner), "Gated DeltaNet's output kernel")
-    tuner.configs = [each for each in tuner.configs if (each.kwargs, each.num_warps) != ({"BK": 64, "BV": 32}, 4)]
+    for (module, kernel), tile in TILES.items():
+        tuner = getattr(import_module(f"vllm.third_party.flash_linear_attention.ops.{module}"), kernel).fn
+        require(isinstance(tuner, Autotuner) and tuner.configs[0].kwargs.keys() == tile.kwargs.keys(), kernel)
+        tuner.configs = [tile]

@@ -9,20 +9,17 @@ from contextlib import contextmanager
 import torch
 from vllm.v1.worker import utils
 
-from strata_patches.replace import require
+from strata_patches.replace import require, swapped
 
 
 @contextmanager
 def allocated_from(buffer: torch.Tensor) -> Iterator[None]:
-    stock, sizes = utils._allocate_kv_cache_buffer, []
+    sizes = []
 
     def allocate(num_bytes: int, device: torch.device) -> torch.Tensor:
         sizes.append(num_bytes)
         return buffer.view(torch.int8)
 
-    utils._allocate_kv_cache_buffer = allocate
-    try:
+    with swapped(utils, "_allocate_kv_cache_buffer", allocate):
         yield
-    finally:
-        utils._allocate_kv_cache_buffer = stock
     require(sizes == [buffer.nbytes], "vllm.v1.worker.utils.allocate_kv_cache")

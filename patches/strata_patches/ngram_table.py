@@ -8,15 +8,11 @@ from contextlib import contextmanager
 
 from vllm.models.qwen4_exp.nvidia import ngram_embedding
 
-from strata_patches.replace import require
+from strata_patches.replace import require, swapped
 
 
 @contextmanager
 def built_from(table_class: type) -> Iterator[None]:
     require(issubclass(table_class, ngram_embedding.Qwen4ExpPLEEmbedding), "The n-gram table's base class")
-    stock = ngram_embedding.Qwen4ExpPLEDeviceEmbedding
-    ngram_embedding.Qwen4ExpPLEDeviceEmbedding = table_class
-    try:
+    with swapped(ngram_embedding, "Qwen4ExpPLEDeviceEmbedding", table_class):
         yield
-    finally:
-        ngram_embedding.Qwen4ExpPLEDeviceEmbedding = stock

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -38,3 +39,15 @@ def replace(owner: Any, name: str, *, expects: tuple[str, ...] = ()) -> Callable
         setattr(owner, name, type(attribute)(patched) if is_wrapped else patched)  # type: ignore[misc, call-arg]
 
     return install
+
+
+@contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """`owner.name` is `value` for the length of the block."""
+    require(hasattr(owner, name), f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+    is_own, stock = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock) if is_own else delattr(owner, name)

@@ -39,6 +39,8 @@ from strata_vllm.options.settings import CHECKPOINT_KEY, DRAFT_KEY, KEY, Setting
 from strata_vllm.stages import peers
 from strata_vllm.stages.failure import ends_a_stage_on_error
 from strata_vllm.stages.stage import Stage
+from strata_vllm.starting.compilers import Compilers
+from strata_vllm.starting.phases import phase
 
 
 class StrataWorker(Worker, ABC):
@@ -58,6 +60,10 @@ class StrataWorker(Worker, ABC):
     @cached_property
     def assignments(self) -> list[Assignment]:
         return read_assignments(self.vllm_config.additional_config)
+
+    @cached_property
+    def compilers(self) -> Compilers:
+        return Compilers()
 
     @property
     def assignment(self) -> Assignment:
@@ -96,9 +102,11 @@ class StrataWorker(Worker, ABC):
             budget, checkpoint = assignment.ram_budget, replace(checkpoint, dense_bytes=assignment.dense_bytes)
         self.weights = ModelWeights(checkpoint, self._host_memory(), self.device, budget)
         self.vllm_config.quant_config.weights = self.weights
-        super().load_model(**kwargs)
         part = None if self.is_alone else assignment
-        self.host_side = HostSide(self.weights, self.get_model(), settings, self.vllm_config, self.has_card, part)
+        with phase("Loading the weights"):
+            self._before_loading()
+            super().load_model(**kwargs)
+            self.host_side = HostSide(self.weights, self.get_model(), settings, self.vllm_config, self.has_card, part)
         if part:
             self.stage = Stage(self.assignments, self.rank, self.model_runner, self.host_side.team)
             self._pp_transport = self.stage.hidden_states
@@ -128,6 +136,9 @@ class StrataWorker(Worker, ABC):
 
     def set_block_share(self, shares: list[float]) -> None:
         self._block_share = shares[self.rank]
+
+    def rehearse_stock_warm_up(self) -> None:
+        """The steps with which vLLM compiles its own kernels, and those that get graphs."""
 
     def fundable_tokens(self) -> int:
         """The largest step that memory allows now."""
@@ -237,6 +248,9 @@ class StrataWorker(Worker, ABC):
     def _check_sources(self) -> None:
         """Raises if what a step computed from may have been wrong. Call before its result is used."""
         self.host_side.watch.check()
+
+    def _before_loading(self) -> None:
+        """Start what can go on beside it."""
 
     def _other_ram_bytes(self, checkpoint: Checkpoint) -> int:
         """What the model takes in RAM besides experts and the embedding."""

@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 from vllm.logger import init_logger
+from vllm.model_executor.warmup.kernel_warmup import kernel_warmup
+from vllm.v1.worker.gpu.warmup import warmup_kernels
 
-from strata_patches import delta_net_tiles, graph_capture
+from strata_patches import delta_net_tiles, dry_graphs, graph_capture, kernel_keys
+from strata_patches.replace import swapped
 from strata_vllm.engine.elastic_worker import ElasticWorker
+from strata_vllm.experts.host import HostExperts
 from strata_vllm.memory.cards import Card, visible_cards
 from strata_vllm.memory.driver import Driver
+from strata_vllm.starting import expert_kernels
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -17,6 +22,7 @@ logger = init_logger(f"vllm.{__name__}")
 class GpuWorker(ElasticWorker):
     def init_device(self) -> None:
         self.cache_config.gpu_memory_utilization = 0.001  # vLLM only checks that this share is free; our gauge decides
+        kernel_keys.apply()
         super().init_device()
 
     def load_model(self, **kwargs: Any) -> None:
@@ -25,7 +31,30 @@ class GpuWorker(ElasticWorker):
 
     def compile_or_warm_up_model(self) -> Any:
         graph_capture.apply(self._on_capture_failure)
-        return super().compile_or_warm_up_model()
+        kernels = self.vllm_config.kernel_config
+        self._warms_stock_kernels, kernels.enable_jit_warmup = kernels.enable_jit_warmup, False  # but in a rehearsal
+        times = super().compile_or_warm_up_model()
+        kernels.enable_jit_warmup = self._warms_stock_kernels
+        self._maybe_activate_jit_monitor()
+        return times
+
+    def rehearse_stock_warm_up(self) -> None:
+        if self._warms_stock_kernels:
+            with swapped(self.vllm_config.kernel_config, "enable_jit_warmup", True):
+                kernel_warmup(self)
+            warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        if not self.model_config.enforce_eager:
+            with dry_graphs.run_uncaptured():
+                self.model_runner.capture_model(profile_only=True)
+
+    def _before_loading(self) -> None:
+        checkpoint = self.weights.checkpoint
+        if checkpoint.gguf:
+            sources = (each for number, each in checkpoint.gguf.experts.items() if number in self.assignment.layers)
+            top_k, dtype = checkpoint.config["num_experts_per_tok"], self.model_config.dtype
+            with self.compilers.rehearsing():
+                expert_kernels.launch_each(map(HostExperts.in_gguf, sources), top_k, dtype, self.device)
+            self.compilers.start(ram_to_leave=checkpoint.expert_bytes)
 
     def _open_card(self) -> Card:
         own = self.assignment.card

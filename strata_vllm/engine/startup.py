@@ -11,6 +11,7 @@ from strata_placement.deal import Deal, deal_by_share, deal_by_speed
 from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, conversation_limit
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.drafting import method
+from strata_vllm.engine.rehearsal import rehearsing
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.lane_speeds import measure_lanes
 from strata_vllm.memory.token_buffers import adopt_token_buffers
@@ -30,7 +31,7 @@ def conversation_capacity(worker: "ElasticWorker") -> int:
     runner, memory = worker.model_runner, worker.memory
     # vLLM's layers size their workspaces in this run. It would take a whole chunk, which the card may not afford.
     largest, runner.max_num_tokens = runner.max_num_tokens, min(runner.max_num_tokens, SMALLEST_CHUNK)
-    with set_current_vllm_config(worker.vllm_config):
+    with set_current_vllm_config(worker.vllm_config), rehearsing(worker):
         runner.profile_run()
     runner.max_num_tokens = largest
     worker.driver.synchronize()

@@ -1,4 +1,4 @@
-"""Made-up prompts that compile every kernel a request can need, and measure the memory that a token takes."""
+"""Made-up prompts that find every kernel a request can need, and measure the memory that a token takes."""
 
 import itertools
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +12,9 @@ from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
 from strata_placement.sizes import MIB
 from strata_vllm.drafting import method
 from strata_vllm.engine.messages import added_blocks
+from strata_vllm.engine.rehearsal import rehearsing
 from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT
+from strata_vllm.starting.phases import phase
 
 if TYPE_CHECKING:
     from strata_vllm.engine.elastic_worker import ElasticWorker
@@ -34,12 +36,20 @@ class _Piece(NamedTuple):
 
 @torch.inference_mode()
 def warm_up_prompts(worker: "ElasticWorker") -> None:
-    memory, driver = worker.memory, worker.driver
+    memory = worker.memory
     fundable = memory.prompt_cost.tokens_within(memory.gauge.free_bytes() - memory.reserve)
     longest = min(MEASURED_TOKENS, max(SMALLEST_CHUNK, fundable), memory.largest_chunk)
-    for pieces in _steps(worker, longest):
-        _run(worker, pieces)
+    with phase("Finding the kernels that requests need"), rehearsing(worker):
+        for pieces in _steps(worker, longest):
+            _run(worker, pieces)
+        worker.rehearse_stock_warm_up()
+    worker.compilers.finish()
+    with phase("Measuring a prompt's memory"):
+        _measure_prompt(worker, longest)
 
+
+def _measure_prompt(worker: "ElasticWorker", longest: int) -> None:
+    memory, driver = worker.memory, worker.driver
     driver.release_torch_cache()
     at_rest, staging = driver.torch_bytes(), worker.experts.cache.staging.num_bytes
     context = worker.model_config.max_model_len - 1
@@ -51,6 +61,7 @@ def warm_up_prompts(worker: "ElasticWorker") -> None:
     assert memory.kv is not None
     memory.kv.keep_only([])
     worker.execute_model(SchedulerOutput.make_empty())  # gives the last step's pages back
+    memory.kv.range.zero(memory.kv.range.backed)
 
 
 def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:

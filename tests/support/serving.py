@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from benchmarks.endpoint import Endpoint
 from benchmarks.server import serve
 
@@ -18,12 +16,10 @@ TOLERANCE = 0.2
 @contextmanager
 def serving(model, folder, *flags, env=None):
     """Yields the server and a client. Workers can import `tests.support`."""
-    # Importing vLLM again is a third of a start. Servers that are launched as users launch them still spawn.
-    env = {**({} if torch.cuda.is_available() else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}), **(env or {})}
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     flags = ("--strata-state-dir", str(folder / "state"), *flags)
     with (
-        serve(model, *flags, log=folder / "server.log", env={"PYTHONPATH": path, **env}) as server,
+        serve(model, *flags, log=folder / "server.log", env={"PYTHONPATH": path, **(env or {})}) as server,
         Endpoint(server.url) as endpoint,
     ):
         yield server, endpoint

@@ -1,0 +1,1 @@
+"""What makes a start quick, and tells the user how far it is."""
