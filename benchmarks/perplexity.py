@@ -36,9 +36,22 @@ def score_chunks(endpoint: Endpoint, text: str, context: int, chunks: int | None
         context,
         added[0] if added else None,
     )[:chunks]:
-        logprobs = endpoint.complete(chunk, 1, prompt_logprobs=0).prompt_logprobs
-        # The first logits that count are those at the middle, and they predict the token after it.
-        yield [-logprobs[position][chunk[position]] for position in range(context // 2 + 1, context)]
+        yield score_prompt(endpoint, chunk)
+
+
+def score_prompt(endpoint: Endpoint, chunk: list[int]) -> list[float]:
+    logprobs = endpoint.complete(chunk, 1, prompt_logprobs=0).prompt_logprobs
+    # The first logits that count are those at the middle, and they predict the token after it.
+    return [-logprobs[position][chunk[position]] for position in range(len(chunk) // 2 + 1, len(chunk))]
+
+
+def score_in_decode(endpoint: Endpoint, chunk: list[int]) -> list[float]:
+    """The same tokens, each from a decode step. The server needs the scheduler of `forced_reply`."""
+    prompt, reply = chunk[: len(chunk) // 2], chunk[len(chunk) // 2 :]
+    forced = endpoint.complete(prompt, len(reply), logprobs=0, vllm_xargs={"reply": reply})
+    if forced.tokens != reply:
+        raise ValueError("the server did not give the reply that it was told to")
+    return [-logprobs[token] for logprobs, token in zip(forced.logprobs, reply, strict=True)][1:]
 
 
 def perplexity(losses: Sequence[float]) -> tuple[float, float]:

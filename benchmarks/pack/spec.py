@@ -13,6 +13,7 @@ PACKS = {
     "q2_0": (41, Q4_K, IQ4_NL, BF16, BF16),
 }
 HIDDEN, WIDE, RANK, WIDTH, TOP_K = 2560, 4 * 2560, 320, 640, 10
+REAL_PLE_ROWS = 320_000_000
 
 
 @dataclass(frozen=True)

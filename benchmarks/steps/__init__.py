@@ -1,0 +1,1 @@
+"""Where a decode step's time and bytes go."""
