@@ -8,6 +8,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 
 from strata_patches import first_device, open_streams, tokenizer_copies
 from strata_placement.ledger import LARGEST_CHUNK
+from strata_vllm import refusals
 from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.cpu.selection import use_cpu
 from strata_vllm.errors import StrataError
@@ -63,6 +64,7 @@ def prepare(args: Any) -> None:
 def finish(config: VllmConfig) -> VllmConfig:
     """What depends on choices that vLLM has now made."""
     exposition.share_with_workers()
+    refusals.collect_in(exposition.workers_folder())
     disk_cache.choose_folder(config)
     open_streams.apply()
     tokenizer_copies.apply()

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.logger import init_logger
 
+from strata_vllm import refusals
 from strata_vllm.errors import StrataError
 
 logger = init_logger(f"vllm.{__name__}")
@@ -24,6 +25,7 @@ def ends_a_stage_on_error(method: Callable[..., Any]) -> Callable[..., Any]:
                 raise
             name, is_ours = worker.assignment.describe(worker.rank), isinstance(error, StrataError)
             logger.error("The server stops, since %s cannot go on: %s", name, error, exc_info=not is_ours)
+            refusals.report(f"{name[0].upper()}{name[1:]} cannot go on: {error}")
             os._exit(1)
 
     return guarded
