@@ -12,9 +12,12 @@ def register() -> None:
     lifeline.end_with_server()
     if version.is_supported():
         from strata_patches import engine_args
-        from strata_vllm.options import flags, hooks
+        from strata_vllm import refusals
+        from strata_vllm.options import command_line, hooks
 
-        engine_args.apply(flags.add_flags, hooks.from_command_line, hooks.create_config)
+        refusals.watch_log()
+        command_line.adopt_if_asked()
+        engine_args.apply(hooks.add_flags, hooks.from_command_line, hooks.create_config)
         hooks.register_loading_if_inherited()
     else:
         version.refuse_when_asked()

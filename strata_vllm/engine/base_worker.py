@@ -19,8 +19,7 @@ from strata_kernels.accept_drafts import accept_drafts
 from strata_patches import dropped_drafts, seeded_drafts
 from strata_placement import estimates
 from strata_placement.ledger import Funds
-from strata_vllm.checkpoint import Checkpoint, open_checkpoint
-from strata_vllm.checkpoint.draft import with_draft
+from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.conversations.transfers import Transfers
 from strata_vllm.conversations.worker_side import open_transfers
 from strata_vllm.drafting import method
@@ -28,6 +27,7 @@ from strata_vllm.drafting.speculator import Speculator
 from strata_vllm.drafting.verdicts import Verdicts
 from strata_vllm.engine.host_side import HostSide
 from strata_vllm.engine.messages import PendingOutput, StepNotes, StepOutput
+from strata_vllm.experts.file_watch import FileWatch
 from strata_vllm.loading.weights import ModelWeights, RunExperts
 from strata_vllm.memory.host import HostMemory
 from strata_vllm.monitoring.families import Sample
@@ -35,7 +35,8 @@ from strata_vllm.monitoring.monitor import Monitor, Probe
 from strata_vllm.options.assignment import Assignment, read_assignments
 from strata_vllm.options.drafting import drafting_bytes
 from strata_vllm.options.host_budgets import ram_budget
-from strata_vllm.options.settings import CHECKPOINT_KEY, DRAFT_KEY, KEY, Settings
+from strata_vllm.options.model import reopen_model
+from strata_vllm.options.settings import KEY, Settings
 from strata_vllm.stages import peers
 from strata_vllm.stages.failure import ends_a_stage_on_error
 from strata_vllm.stages.stage import Stage
@@ -92,8 +93,8 @@ class StrataWorker(Worker, ABC):
 
     def load_model(self, **kwargs: Any) -> None:
         settings, chosen, assignment = self.settings, self.vllm_config.additional_config, self.assignment
-        draft = chosen.get(DRAFT_KEY, "off") if self.model_runner.is_last_pp_rank else "off"
-        checkpoint = with_draft(open_checkpoint(chosen[CHECKPOINT_KEY]), draft)
+        checkpoint = reopen_model(chosen, wants_draft=self.model_runner.is_last_pp_rank)
+        watch = FileWatch(checkpoint.files_with_draft)
         if settings.libggml:
             ggml.use_build(settings.libggml)
         if self.is_alone:
@@ -106,7 +107,9 @@ class StrataWorker(Worker, ABC):
         with phase("Loading the weights"):
             self._before_loading()
             super().load_model(**kwargs)
-            self.host_side = HostSide(self.weights, self.get_model(), settings, self.vllm_config, self.has_card, part)
+            self.host_side = HostSide(
+                self.weights, self.get_model(), settings, self.vllm_config, self.has_card, watch, part
+            )
         if part:
             self.stage = Stage(self.assignments, self.rank, self.model_runner, self.host_side.team)
             self._pp_transport = self.stage.hidden_states

@@ -41,6 +41,7 @@ class HostSide:
         settings: Settings,
         config: Any,
         has_gpu: bool,
+        watch: FileWatch,
         part: Assignment | None = None,
     ) -> None:
         """`part` is the worker's, if it is one of several stages."""
@@ -48,8 +49,9 @@ class HostSide:
         weights.file_views.clear()
         self.store = _open_store(weights)
         geometry = self._geometry = weights.num_trunk_layers, self.store.num_experts
-        held_in_files = {path for layer in layers for path in layer.files} if self.store.handle else set()
-        self.watch = FileWatch(checkpoint.gguf_paths or held_in_files)
+        self.watch = watch
+        if not (checkpoint.gguf or self.store.handle or checkpoint.config.get("ple_layer_ids")):
+            watch.stop()  # everything has been copied
 
         found = [
             (name, module)
@@ -82,7 +84,7 @@ class HostSide:
         drafts = np.arange(geometry[0] * geometry[1], len(layers) * geometry[1])
         own = self.profile.ranking - first_row * geometry[1]
         own = own[(own >= 0) & (own < geometry[0] * geometry[1])]
-        self.ranking = np.insert(own, np.arange(len(drafts)) * geometry[0], drafts)
+        self.ranking = np.insert(own, np.arange(len(drafts)) * len(own) // max(1, len(drafts)), drafts)
         self.store.warm(self.ranking)
         max_tokens = config.scheduler_config.max_num_batched_tokens
         self.trace = (
@@ -115,5 +117,5 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     """A profile only guides the caches, so telling models apart well enough needs no weights."""
     name = checkpoint.path.name if checkpoint.gguf else str(checkpoint.path)
     expert_bytes = checkpoint.expert_bytes - (checkpoint.draft.expert_bytes if checkpoint.draft else 0)
-    described = json.dumps([name, checkpoint.config, expert_bytes], sort_keys=True)
+    described = json.dumps([name, checkpoint.own_config, expert_bytes], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()[:16]
