@@ -12,8 +12,8 @@ def apply(on_start: Callable[[], None], death: Callable[[], Exception]) -> None:
     @replace(entry, "serve_http", expects=("app",))
     async def serve_http(stock: Any, app: Any, *args: Any, **kwargs: Any) -> Any:
         on_start()
+        engine = app.state.engine_client  # the state is deleted when the server ends
         closing = await stock(app, *args, **kwargs)
-        engine = app.state.engine_client
         if engine.errored and not engine.engine_core.resources.stop_requested:
             await closing
             raise death()
