@@ -10,6 +10,7 @@ from strata_vllm.api import exposure
 from strata_vllm.errors import StrataError
 from strata_vllm.options import flags
 from strata_vllm.options.settings import CHECKPOINT_KEY, KEY
+from strata_vllm.starting import server
 
 _INHERITED = "STRATA_IN_USE"  # tells the engine's processes to register what their configuration names
 
@@ -82,6 +83,7 @@ def _prepare(args: Any) -> None:
         exposure.refuse_unguarded(args)
         defaults.accept_any_model_name(args)
     prepare(args)
+    server.prepare()
     if _is_server(args):
         defaults.set_server_defaults(args)
     os.environ[_INHERITED] = "1"
