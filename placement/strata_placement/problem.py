@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from strata_placement.cards import OLDEST_FOR_KERNELS, Card, choose_cards
 from strata_placement.cost import calibration
 from strata_placement.errors import PlanError
-from strata_placement.model import Model, needs_bfloat16
+from strata_placement.model import Model, longest_context, needs_bfloat16
 from strata_placement.options import AUTO_DRAFT_TOKENS, WORKLOADS, PlanOptions, Workload
 from strata_placement.rig import Host, Rig
 from strata_placement.sizes import GIB, MIB, format_size
@@ -30,7 +30,7 @@ class Problem:
 
     @property
     def model_context(self) -> int:
-        return self.model.config.get("max_position_embeddings") or _UNLIMITED_CONTEXT
+        return longest_context(self.model.config) or _UNLIMITED_CONTEXT
 
     @property
     def workload(self) -> Workload:

@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from strata_vllm.checkpoint.overrides import Overrides
 from strata_vllm.gguf import GgufModel
 from strata_vllm.gguf.dense import EMBEDDING
 from strata_vllm.gguf.draft import GgufDraft
+from strata_vllm.gguf.metadata import Metadata
+from strata_vllm.gguf.rope import implied_scaling
 from strata_vllm.held_files import HeldPath
 
 
@@ -19,6 +22,11 @@ class Draft:
     dense_bytes: int
     expert_bytes: int
 
+    @property
+    def num_layers(self) -> int:
+        """That its experts are held as."""
+        return len(self.gguf.layers) if self.gguf else 1
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -30,13 +38,22 @@ class Checkpoint:
     largest_layer_expert_bytes: int
     draft: Draft | None = None  # an MTP block counts in the totals above only if it is used
     files: tuple[HeldPath, ...] = ()  # the GGUF's shards, or config.json and then the safetensors
-    overrides: dict[str, Any] = field(default_factory=dict)  # what --hf-overrides changes, whole; `config` has it
+    fetched_draft: Path | None = None  # an MTP file from the hub, not yet chosen
+    overrides: Overrides | None = None  # `config` has them
+    canonical_overrides: dict[str, Any] = field(default_factory=dict)
     config_before_overrides: dict[str, Any] | None = None
 
     @property
     def own_config(self) -> dict[str, Any]:
         """As the model's files have it."""
         return self.config_before_overrides or self.config
+
+    @property
+    def adjustments(self) -> dict[str, Any]:
+        """What the state of a conversation depends on, of the config, besides the plain reading of the files."""
+        gguf = self.gguf
+        implied = implied_scaling(Metadata(self.path, gguf.metadata).under(gguf.architecture)) if gguf else {}
+        return self.canonical_overrides | implied
 
     @property
     def files_with_draft(self) -> set[HeldPath]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from strata_vllm.checkpoint.description import Checkpoint, describe_gguf
 from strata_vllm.checkpoint.draft import counting, describe_gguf_draft
+from strata_vllm.checkpoint.overriding import with_overrides
 from strata_vllm.checkpoint.safetensors_folder import describe_safetensors, describe_safetensors_draft
 from strata_vllm.errors import StrataError
 from strata_vllm.gguf.model import read_gguf
@@ -11,12 +12,13 @@ from strata_vllm.gguf.shards import read_shards
 from strata_vllm.held_files import HeldPath, hand_over, take_over
 
 
-def hand_over_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
-    """As JSON."""
+def hand_over_checkpoint(checkpoint: Checkpoint, overrides: Any = None) -> dict[str, Any]:
+    """As JSON. `overrides` are as the user gave them."""
     draft = checkpoint.draft
     return {
         "is_gguf": checkpoint.gguf is not None,
         "files": [hand_over(file) for file in checkpoint.files],
+        "overrides": overrides,
         "has_draft": draft is not None,
         "draft_files": [hand_over(file) for file in draft.gguf.paths] if draft and draft.gguf else [],
     }
@@ -32,7 +34,7 @@ def take_over_checkpoint(record: dict[str, Any], wants_draft: bool) -> Checkpoin
         _require_same_config(files[0])
         checkpoint = describe_safetensors(files)
         draft = describe_safetensors_draft(checkpoint) if has_draft else None
-    return counting(checkpoint, draft)
+    return counting(with_overrides(checkpoint, record["overrides"]), draft)
 
 
 def _require_same_config(held: HeldPath) -> None:

@@ -1,110 +1,148 @@
-"""Downloads from the Hugging Face hub, smallest files first, so that a refusal costs little."""
+"""Which of a repository's files make a model or its draft. Only their headers are fetched to tell."""
 
-import glob
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
-
-from strata_vllm.checkpoint.gguf_names import choose_draft, choose_quant, gguf_models, list_quants
+from strata_vllm.checkpoint.choosing import Sorting
+from strata_vllm.checkpoint.description import Checkpoint, describe_gguf
+from strata_vllm.checkpoint.gguf_names import (
+    MAX_LISTED,
+    draft_bulk,
+    first_shards,
+    how_to_join,
+    is_named_as_draft,
+    list_quants,
+    pieces_by_whole,
+    quant_matches,
+)
 from strata_vllm.checkpoint.hf_config import read_config
-from strata_vllm.checkpoint.safetensors_folder import weight_files
+from strata_vllm.checkpoint.repository import HubError, Repository
+from strata_vllm.checkpoint.safetensors_folder import INDEX, open_safetensors, weight_files
 from strata_vllm.errors import StrataError
-from strata_vllm.gguf.config import read_architecture
-from strata_vllm.gguf.header import read_header
-from strata_vllm.gguf.metadata import Metadata
-from strata_vllm.gguf.quoting import quote
-from strata_vllm.gguf.shards import require_shards, shard_names
+from strata_vllm.gguf import GgufModel, open_gguf
+from strata_vllm.gguf.draft import read_draft
+from strata_vllm.gguf.kinds import is_draft_only
+from strata_vllm.gguf.model import read_gguf
+from strata_vllm.gguf.quoting import quote_all
+from strata_vllm.gguf.shards import Shards, hold_shards, read_shards, require_shards, shard_names
 
+logger = logging.getLogger(f"vllm.{__name__}")
+
+MOST_DRAFTS_TRIED = 8
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")  # config, tokenizer and their code
 
 
 @dataclass(frozen=True)
-class Repository:
-    id: str
-    revision: str | None
-    token: str | bool | None
-    cache_dir: str | None
+class Wanted:
+    """Files to download. For a GGUF they are its shards, in order."""
 
-    def list_files(self) -> tuple[list[str], str]:
-        """The hub's list or, without the hub, the cache's; and how messages should name that place."""
-        with self._explained():
-            try:
-                return huggingface_hub.list_repo_files(self.id, revision=self.revision, token=self.token), self.id
-            except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
-                raise
-            except (errors.OfflineModeIsEnabled, errors.HTTPError):
-                folder = self._snapshot(ignore_patterns="*", local_files_only=True)
-                files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-                return files, f"The cached copy of {self.id} (the hub is out of reach)"
+    repository: Repository
+    files: list[str]
+    preview: Path  # the first shard or the folder, which may be a stand-in
 
-    def download(self, files: list[str]) -> Path:
-        """The folder in the cache that now holds these files."""
-        with self._explained():
-            return self._snapshot(allow_patterns=[glob.escape(file) for file in files])
+    @property
+    def missing_bytes(self) -> int:
+        return self.repository.missing_bytes(self.files)
 
-    def _snapshot(self, **options: Any) -> Path:
-        options |= {"revision": self.revision, "token": self.token, "cache_dir": self.cache_dir}
-        return Path(str(huggingface_hub.snapshot_download(self.id, **options)))
+    def download(self) -> Path:
+        folder = self.repository.download(self.files)
+        return folder if self.preview.is_dir() else folder / self.files[0]
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
+
+def preview_model(repository: Repository, quant: str | None) -> tuple[Checkpoint, Wanted]:
+    return _preview_gguf(repository, quant) if quant else _preview_safetensors(repository)
+
+
+def download_model(preview: Checkpoint, wanted: Wanted) -> Checkpoint:
+    path = wanted.download()
+    if path == preview.path:
+        return preview
+    return describe_gguf(open_gguf(path)) if preview.gguf else open_safetensors(path)
+
+
+def preview_draft(repository: Repository, quant: str | None, model: GgufModel, is_asked_for: bool) -> Wanted | None:
+    """The smallest file that holds only an MTP block, and one that fits the model. A cached one comes first."""
+    ggufs, place = first_shards(repository.listing.files), repository.listing.place
+    names = [name for name in ggufs if "mtp" in name.lower()] or ggufs * is_asked_for
+    if quant:
+        names = list(dict.fromkeys(name for matches in quant_matches(ggufs, quant) for name in matches))
+    names = sorted(names, key=lambda name: (not is_named_as_draft(name), draft_bulk(name)))[:MOST_DRAFTS_TRIED]
+    refusals = []
+    for name in dict.fromkeys([*_cached_among(repository, names), *names]):
         try:
-            yield
-        except errors.GatedRepoError as error:
-            raise StrataError(f"{self.id} is gated. Accept its terms on Hugging Face and set HF_TOKEN.") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise StrataError(
-                f"{self.id} is neither a path nor a Hugging Face repository. "
-                "Check the spelling, and set HF_TOKEN if the repository is private."
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise StrataError(f"{self.id} has no revision {self.revision!r}. Check --revision.") from error
-        except errors.LocalEntryNotFoundError as error:
-            raise StrataError(
-                f"{self.id} is not a path, is not in the Hugging Face cache, and cannot be fetched from the hub. "
-                "Check the spelling, the network and HF_HUB_OFFLINE."
-            ) from error
-        except (OSError, errors.HTTPError) as error:
-            raise StrataError(
-                f"Cannot download {self.id}: {quote(str(error))}. Check the network and the room in --download-dir."
-            ) from error
+            if is_draft_only(shards := _read(repository, name)):
+                read_draft(model, shards)
+                return Wanted(repository, shard_names(name), Path(shards.paths[0]))
+        except HubError:
+            raise
+        except StrataError as error:
+            refusals.append(error)
+    if is_asked_for:
+        drafts = [name for name in ggufs if is_named_as_draft(name)]
+        if quant and drafts and not refusals:
+            raise StrataError(f"--strata-mtp: {place} has no MTP file {quant!r}. Choose from {list_quants(drafts)}.")
+        lack = f"{place} has no file that holds only an MTP block. Name a repository that has an mtp-*.gguf."
+        raise StrataError(f"--strata-mtp: {refusals[0] if refusals else lack}")
+    if refusals:
+        logger.warning("A draft is not downloaded. %s", str(refusals[0]).replace(f"{repository.scratch}/", ""))
+    return None
 
 
-def fetch_gguf(repository: Repository, quant: str) -> Path:
-    """The first shard of the named quant, with the others beside it."""
-    files, place = repository.list_files()
-    if not (models := gguf_models(files)):
+def _preview_gguf(repository: Repository, quant: str) -> tuple[Checkpoint, Wanted]:
+    files, place = repository.listing.files, repository.listing.place
+    ggufs, sorting = first_shards(files), Sorting(partial(_read, repository))
+    for matches in quant_matches(ggufs, quant):
+        models = sorting.models_among(_cached_among(repository, matches)) or sorting.models_among(matches)
+        if failure := next((error for error in sorting.refusals.values() if isinstance(error, HubError)), None):
+            raise failure  # the file that could not be looked at may be the one that is meant
+        if len(models) > 1:
+            raise StrataError(
+                f"{quant!r} matches {len(models)} models in {place}: {quote_all(models, MAX_LISTED)}. "
+                "Put one of these file names after the colon."
+            )
+        for name, shards in models.items():
+            checkpoint = describe_gguf(read_gguf(shards))
+            return checkpoint, Wanted(repository, shard_names(name), checkpoint.path)
+    if refusal := sorting.likeliest_refusal():
+        raise refusal
+    pieces = pieces_by_whole(files)
+    for whole, *_ in quant_matches(list(pieces), quant):
+        raise StrataError(
+            f"{place} has {quant!r} only cut into pieces, which are not GGUF shards. Download them with `hf download`. "
+            f"{how_to_join(whole, pieces[whole])}"
+        )
+    if not ggufs and not pieces:
         raise StrataError(f"{place} has no GGUF model. For its safetensors, leave out {':' + quant!r}.")
-    shards = shard_names(choose_quant(models, quant, place))
-    require_shards(shards, files.__contains__, place)
-    first = repository.download(shards[:1]) / shards[0]
-    if len(shards) == 1:
-        return first
-    read_architecture(Metadata(first, read_header(first).metadata))
-    return repository.download(shards) / shards[0]
+    raise StrataError(f"{place} has no quant {quant!r}. Choose from {list_quants([*ggufs, *pieces])}.")
 
 
-def fetch_draft(repository: Repository) -> None:
-    """Put the repository's MTP file, if it has one, where a search beside the model finds it."""
-    if draft := choose_draft(repository.list_files()[0]):
-        repository.download(shard_names(draft))
-
-
-def fetch_safetensors(repository: Repository) -> Path:
-    files, place = repository.list_files()
+def _preview_safetensors(repository: Repository) -> tuple[Checkpoint, Wanted]:
+    files, place = repository.listing.files, repository.listing.place
     top_level = [file for file in files if "/" not in file]
     if not any(file.endswith(".safetensors") for file in top_level):
-        if models := gguf_models(files):
-            raise StrataError(f"{place} holds GGUF files. Give {repository.id}:QUANT, from {list_quants(models)}.")
+        if ggufs := [*first_shards(files), *pieces_by_whole(files)]:
+            raise StrataError(f"{place} holds GGUF files. Give {repository.id}:QUANT, from {list_quants(ggufs)}.")
         raise StrataError(f"{place} has no safetensors and no GGUF model. Choose a repository that has one of them.")
     if "config.json" not in files:
         raise StrataError(f"{place} has no config.json. Choose a repository with a whole Hugging Face model.")
-    read_config(repository.download(["config.json"]) / "config.json", place)
+    described = ["config.json", *[INDEX] * (INDEX in files)]
+    folder = repository.preview(described)
+    read_config(folder / "config.json", place)
+    weights = weight_files(folder, top_level, place)
+    checkpoint = open_safetensors(repository.preview(described + weights))
     small = [file for file in top_level if file.endswith(_SMALL_FILES)]
     small += [file for file in files if file.startswith("additional_chat_templates/")]
-    return repository.download(small + weight_files(repository.download(small), top_level, place))
+    return checkpoint, Wanted(repository, small + weights, checkpoint.path)
+
+
+def _read(repository: Repository, name: str) -> Shards:
+    require_shards(shard_names(name), repository.listing.files.__contains__, repository.listing.place)
+    return read_shards(hold_shards(repository.preview(shard_names(name)) / name))
+
+
+def _cached_among(repository: Repository, names: list[str]) -> list[str]:
+    whole = [name for name in names if set(shard_names(name)) <= set(repository.listing.files)]
+    repository.missing_bytes([shard for name in whole for shard in shard_names(name)])  # one request for them all
+    return [name for name in whole if not repository.missing_bytes(shard_names(name))]

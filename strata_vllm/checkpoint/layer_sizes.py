@@ -37,6 +37,7 @@ def describe_model(checkpoint: Checkpoint) -> Model:
         embedding_bytes=embedding.num_bytes,
         is_tied=is_tied,
         draft=_layer(part for part in parts if part[0].startswith("mtp.")) if checkpoint.draft else None,
+        num_draft_layers=checkpoint.draft.num_layers if checkpoint.draft else 1,
     )
 
 
@@ -59,7 +60,7 @@ def _parts(checkpoint: Checkpoint) -> Iterator[Part]:
     yield from (_experts_part(f"model.layers.{index}", layer) for index, layer in checkpoint.gguf.experts.items())
     if checkpoint.draft and checkpoint.draft.gguf:
         yield from map(_dense_part, checkpoint.draft.gguf.dense.items())
-        yield _experts_part("mtp.layers.0", checkpoint.draft.gguf.experts)
+        yield from (_experts_part("mtp.layers.0", layer) for layer in checkpoint.draft.gguf.layers)
 
 
 def _dense_part(named: tuple[str, Weight]) -> Part:

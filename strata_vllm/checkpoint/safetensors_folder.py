@@ -18,7 +18,7 @@ from strata_vllm.gguf.quoting import quote, quote_all
 from strata_vllm.gguf.shards import require_shards, shard_names
 from strata_vllm.held_files import HeldPath, hold
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _BYTES_PER_WEIGHT = 2  # F32 files are loaded as 16-bit too
 _UNQUANTIZED = ("BF16", "F16", "F32", "I64")  # the last for buffers
 
@@ -41,7 +41,7 @@ def open_safetensors(folder: Path) -> Checkpoint:
     read_config(config_file, folder)  # what it rules out is said before what the folder lacks
     names = [path.name for path in folder.iterdir() if path.is_file()]
     files = (config_file, *(hold(folder / name) for name in weight_files(folder, names, folder)))
-    return describe_safetensors(files, _weight_map(folder) if _INDEX in names else ())
+    return describe_safetensors(files, _weight_map(folder) if INDEX in names else ())
 
 
 def describe_safetensors(files: tuple[HeldPath, ...], indexed: Iterable[str] = ()) -> Checkpoint:
@@ -88,7 +88,7 @@ def describe_safetensors_draft(checkpoint: Checkpoint) -> Draft | None:
 
 def weight_files(folder: Path, names: list[str], place: object) -> list[str]:
     """Which of the folder's files make the model. An index rules out spare copies of the weights."""
-    if _INDEX in names:
+    if INDEX in names:
         files = sorted(set(_weight_map(folder).values()))
     else:
         files = sorted({shard for name in names if name.endswith(".safetensors") for shard in shard_names(name)})
@@ -97,9 +97,9 @@ def weight_files(folder: Path, names: list[str], place: object) -> list[str]:
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
-    files = read_json(folder / _INDEX).get("weight_map")
+    files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not files or not all(isinstance(file, str) for file in files.values()):
-        raise StrataError(f"{folder / _INDEX} has no weight_map from tensors to files. {DOWNLOAD_AGAIN}")
+        raise StrataError(f"{folder / INDEX} has no weight_map from tensors to files. {DOWNLOAD_AGAIN}")
     return files
 
 

@@ -8,6 +8,7 @@ from strata_vllm.errors import StrataError
 from strata_vllm.gguf.metadata import Metadata
 from strata_vllm.gguf.ngram import ngram_config
 from strata_vllm.gguf.quoting import quote
+from strata_vllm.gguf.rope import factor_key, rope_config
 
 logger = logging.getLogger(__name__)
 
@@ -15,22 +16,23 @@ Config = dict[str, Any]
 
 MAX_LAYERS = 1024
 DEFAULT_COMPRESS_RATIO = 4
+DEFAULT_ATTENTION_INTERVAL = 4
+
+
+class OtherModel(StrataError):
+    """The file is sound, but of an architecture that Strata does not read."""
 
 
 def read_architecture(metadata: Metadata) -> str:
     architecture = metadata.text("general.architecture")
-    if architecture == "clip" or metadata.text("general.type", "model") == "mmproj":
-        raise StrataError(
-            f"{metadata.path} is a multimodal projector (mmproj), not a model. Give the model's own file."
-        )
     keys = metadata.under(architecture)
     if architecture not in _BUILDERS and "block_count" in keys and not keys.integer("expert_count", 0, least=0):
-        raise StrataError(
+        raise OtherModel(
             f"{metadata.path} is a dense model ({quote(architecture)}), with no experts for Strata to place. "
             "Choose a mixture-of-experts model."
         )
     if architecture not in _BUILDERS:
-        raise StrataError(
+        raise OtherModel(
             f"{metadata.path} has the unsupported architecture {quote(architecture)}. "
             f"Use a GGUF file of {', '.join(_BUILDERS)}, or the model's BF16 safetensors."
         )
@@ -52,39 +54,28 @@ def build_config(architecture: str, metadata: Metadata, vocab_size: int, is_tied
         "vocab_size": vocab_size,
         "tie_word_embeddings": is_tied,
         "num_hidden_layers": num_blocks - keys.integer("nextn_predict_layers", 0, least=0, most=num_blocks - 1),
-        "max_position_embeddings": keys.integer("context_length"),
         "hidden_size": keys.integer("embedding_length"),
         "num_attention_heads": num_heads,
         "num_key_value_heads": num_kv_heads,
-        "num_experts_per_tok": keys.integer("expert_used_count", most=keys.integer("expert_count")),
+        "num_experts_per_tok": keys.per_layer("expert_used_count", most=keys.integer("expert_count")),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": {"rope_theta": keys.number("rope.freq_base"), **_rope_scaling(keys.under("rope.scaling"))},
+        **rope_config(keys),
     }
     return config | _BUILDERS[architecture](keys, config)
 
 
 def _multiple_and_divisor(keys: Metadata, many_key: str, few_key: str) -> tuple[int, int]:
-    many, few = keys.integer(many_key), keys.integer(few_key)
+    many = keys.per_layer(many_key)
+    few = keys.per_layer(few_key, many if few_key == "attention.head_count_kv" else None)
     if many % few:
         raise keys.invalid(few_key, f"a divisor of {many_key} ({many})")
     return many, few
 
 
-def _rope_scaling(keys: Metadata) -> Config:
-    kind = keys.text("type", "none")
-    if kind == "none":
-        return {"rope_type": "default"}
-    if kind == "linear":
-        return {"rope_type": kind, "factor": keys.number("factor")}
-    if kind != "yarn":
-        raise keys.invalid("type", "none, linear or yarn")
-    options = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
-    return {
-        "rope_type": kind,
-        "factor": keys.number("factor"),
-        "original_max_position_embeddings": keys.integer("original_context_length"),
-        **{field: keys.number(key) for key, field in options.items() if key in keys},
-    }
+def _require_head_size(keys: Metadata, size: int, *names: str) -> None:
+    for name in names:
+        if keys.integer(name, size) != size:
+            raise keys.unsupported(name, f"needs it to be the size of a head, {size}, in this architecture")
 
 
 def _granitemoe(keys: Metadata, common: Config) -> Config:
@@ -94,43 +85,51 @@ def _granitemoe(keys: Metadata, common: Config) -> Config:
         )
     if common["hidden_size"] % (2 * common["num_attention_heads"]):
         raise keys.invalid("attention.head_count", "a count that cuts embedding_length into heads of even size")
+    head_size = common["hidden_size"] // common["num_attention_heads"]
+    _require_head_size(keys, head_size, "attention.key_length", "attention.value_length", "rope.dimension_count")
     return {
         "architectures": ["GraniteMoeForCausalLM"],
         "model_type": "granitemoe",
         "num_local_experts": keys.integer("expert_count"),
-        "intermediate_size": keys.integer("feed_forward_length"),
-        "attention_multiplier": keys.number("attention.scale"),
-        "embedding_multiplier": keys.number("embedding_scale"),
-        "residual_multiplier": keys.number("residual_scale"),
+        "intermediate_size": keys.per_layer("feed_forward_length"),
+        "attention_multiplier": keys.number("attention.scale", 0.0, allow_zero=True) or head_size**-0.5,
+        "embedding_multiplier": keys.number("embedding_scale", 0.0, allow_zero=True) or 1.0,
+        "residual_multiplier": keys.number("residual_scale", 0.0, allow_zero=True) or 1.0,
         "logits_scaling": keys.number("logit_scale"),
     }
 
 
-def _qwen(keys: Metadata) -> Config:
+def _qwen(keys: Metadata, common: Config) -> Config:
+    head_size = keys.integer("attention.key_length", common["hidden_size"] // common["num_attention_heads"] or None)
+    _require_head_size(keys, head_size, "attention.value_length")
     return {
-        "head_dim": keys.integer("attention.key_length"),
+        "head_dim": head_size,
         "num_experts": keys.integer("expert_count"),
-        "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
+        "moe_intermediate_size": keys.per_layer("expert_feed_forward_length"),
         "norm_topk_prob": True,
     }
 
 
 def _qwen3moe(keys: Metadata, common: Config) -> Config:
-    return _qwen(keys) | {
+    config = _qwen(keys, common)
+    _require_head_size(keys, config["head_dim"], "rope.dimension_count")
+    return config | {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
-        "intermediate_size": keys.integer("feed_forward_length"),
+        "intermediate_size": keys.per_layer("feed_forward_length"),
     }
 
 
 def _hybrid(keys: Metadata, common: Config) -> Config:
-    config, num_layers = _qwen(keys), common["num_hidden_layers"]
+    config, num_layers = _qwen(keys, common), common["num_hidden_layers"]
+    if common["rope_parameters"]["rope_type"] == "linear":
+        raise keys.unsupported(factor_key(keys), "scales this architecture's positions only with YaRN")
     num_value_heads, num_key_heads = _multiple_and_divisor(keys, "ssm.time_step_rank", "ssm.group_count")
     value_width, _ = _multiple_and_divisor(keys, "ssm.inner_size", "ssm.time_step_rank")
     if "attention.recurrent_layers" in keys:
         is_linear = keys.array("attention.recurrent_layers", bool, keys.integer("block_count"))[:num_layers]
     else:
-        interval = keys.integer("full_attention_interval")
+        interval = keys.integer("full_attention_interval", DEFAULT_ATTENTION_INTERVAL)
         is_linear = [(layer + 1) % interval > 0 for layer in range(num_layers)]
     rotary_dim = keys.integer("rope.dimension_count", most=config["head_dim"])
     sections = keys.array("rope.dimension_sections", int, 4)[:3]
@@ -156,12 +155,22 @@ def _qwen35moe(keys: Metadata, common: Config) -> Config:
     return _hybrid(keys, common) | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
 
 
+def _compress_ratio(keys: Metadata, layer_types: list[str]) -> int:
+    key = "attention.compress_ratios"
+    is_single = type(keys.values.get(keys.prefix + key)) is int
+    ratios = [keys.integer(key, least=0)] * len(layer_types) if is_single else keys.array(key, int)
+    if max(ratios, default=0) <= 0:  # the converter writes zeros when transformers has renamed the type of layer
+        logger.warning("%s gives no %s; assuming %d.", keys.path, key, DEFAULT_COMPRESS_RATIO)
+        return DEFAULT_COMPRESS_RATIO
+    own = {ratio for ratio, kind in zip(ratios, layer_types, strict=False) if kind == "full_attention"}
+    if own not in ({max(ratios)}, {0}):  # with those zeros, an MTP block's ratio is still right
+        raise keys.unsupported(key, "needs the same ratio in every attention layer")
+    return max(ratios)
+
+
 def _qwen4exp(keys: Metadata, common: Config) -> Config:
     config = _hybrid(keys, common)
-    ratio = max(keys.array("attention.compress_ratios", int), default=0)
-    if ratio <= 0:  # the converter writes zeros when transformers has renamed the layer type that it looks for
-        ratio = DEFAULT_COMPRESS_RATIO
-        logger.warning("%s gives no attention.compress_ratios; assuming %d.", keys.path, ratio)
+    ratio = _compress_ratio(keys, config["layer_types"])
     if (budget := keys.integer("attention.indexer.top_k")) % ratio:
         raise keys.invalid("attention.indexer.top_k", f"a multiple of the compress ratio ({ratio})")
     return config | {

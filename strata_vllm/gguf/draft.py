@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from strata_vllm.errors import StrataError
-from strata_vllm.gguf.config import build_config, read_architecture
+from strata_vllm.gguf.config import Config, build_config, read_architecture
 from strata_vllm.gguf.dense import take_draft_dense
 from strata_vllm.gguf.experts import LayerExperts, take_experts
 from strata_vllm.gguf.header import FileTensor
@@ -11,7 +11,7 @@ from strata_vllm.gguf.inventory import Inventory
 from strata_vllm.gguf.metadata import Metadata
 from strata_vllm.gguf.model import GgufModel
 from strata_vllm.gguf.quoting import quote
-from strata_vllm.gguf.shards import read_shards
+from strata_vllm.gguf.shards import Shards, read_shards
 from strata_vllm.gguf.weights import Weight
 from strata_vllm.held_files import HeldPath
 
@@ -19,7 +19,7 @@ DRAFT_ARCHITECTURES = ("qwen4exp", "qwen35moe")
 
 _GEOMETRY = (
     "num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim",
-    "num_experts", "num_experts_per_tok", "moe_intermediate_size",
+    "num_experts_per_tok", "moe_intermediate_size",
 )  # fmt: skip
 
 
@@ -28,19 +28,30 @@ class GgufDraft:
     paths: tuple[HeldPath, ...]
     dense: dict[str, Weight] = field(repr=False)  # by HF parameter name, from "mtp."
     experts: LayerExperts = field(repr=False)
+    # The tiers give every layer as many experts. A pruned model's draft has more, so it is held as several layers.
+    layers: list[LayerExperts] = field(repr=False)
+
+    @property
+    def num_experts(self) -> int:
+        return self.experts.gate.num_experts
 
 
 def open_draft(model: GgufModel, files: tuple[HeldPath, ...]) -> GgufDraft:
     """The first MTP block in `files`, which may be the model's own. Raises StrataError if it is not this model's."""
     if files == model.paths:
-        return _take_block(model, model.paths, model.mtp)
-    shards = read_shards(files)
-    _check_belongs(model, Metadata(shards.paths[0], shards.metadata))
-    return _take_block(model, shards.paths, shards.tensors)
+        return _take_block(model, model.paths, model.mtp, model.config.get("num_experts", 0))
+    return read_draft(model, read_shards(files))
 
 
-def _take_block(model: GgufModel, paths: tuple[HeldPath, ...], tensors: dict[str, FileTensor]) -> GgufDraft:
-    config, layer = model.config, model.config["num_hidden_layers"]
+def read_draft(model: GgufModel, shards: Shards) -> GgufDraft:
+    config = _config_if_it_belongs(model, Metadata(shards.paths[0], shards.metadata))
+    return _take_block(model, shards.paths, shards.tensors, config.get("num_experts", 0))
+
+
+def _take_block(
+    model: GgufModel, paths: tuple[HeldPath, ...], tensors: dict[str, FileTensor], num_experts: int
+) -> GgufDraft:
+    config, layer = model.config | {"num_experts": num_experts}, model.config["num_hidden_layers"]
     copies = (f"blk.{layer}.nextn.embed_tokens.", f"blk.{layer}.nextn.shared_head_head.")  # the model's own serve
     block = {name: each for name, each in tensors.items() if name.startswith(f"blk.{layer}.")}
     if model.architecture not in DRAFT_ARCHITECTURES or not block:
@@ -49,12 +60,12 @@ def _take_block(model: GgufModel, paths: tuple[HeldPath, ...], tensors: dict[str
     inventory.take_prefixed(copies)
     dense = take_draft_dense(inventory, model.architecture, config)
     width, hidden = config["moe_intermediate_size"], config["hidden_size"]
-    experts = take_experts(inventory, layer, config["num_experts"], width, hidden)
+    experts = take_experts(inventory, layer, num_experts, width, hidden)
     inventory.check_empty()
-    return GgufDraft(paths, dense, experts)
+    return GgufDraft(paths, dense, experts, experts.in_runs(model.config["num_experts"]))
 
 
-def _check_belongs(model: GgufModel, metadata: Metadata) -> None:
+def _config_if_it_belongs(model: GgufModel, metadata: Metadata) -> Config:
     def refusal(difference: str) -> StrataError:
         return StrataError(
             f"{metadata.path} is a draft for another model than {model.paths[0].name}: {difference}. "
@@ -68,5 +79,8 @@ def _check_belongs(model: GgufModel, metadata: Metadata) -> None:
     for key in _GEOMETRY:
         if config.get(key) != model.config.get(key):
             raise refusal(f"its {key} is {config.get(key)}, not {model.config.get(key)}")
+    if config.get("num_experts", 0) < model.config.get("num_experts", 0):
+        raise refusal(f"it has {config['num_experts']} experts, fewer than the model's {model.config['num_experts']}")
     if tokens != model.vocabulary.tokens:
         raise refusal("its vocabulary differs")
+    return config

@@ -1,6 +1,6 @@
 """Where each routed expert's packed matrices lie in the model's files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from strata_kernels.quant_types import QuantType
@@ -34,6 +34,20 @@ class LayerExperts:
     @property
     def num_bytes(self) -> int:
         return sum(matrices.num_experts * matrices.matrix_bytes for matrices in (self.gate, self.up, self.down))
+
+    def in_runs(self, size: int) -> list["LayerExperts"]:
+        """As several layers of `size` experts each."""
+
+        def run(matrices: ExpertMatrices, first: int) -> ExpertMatrices:
+            return replace(matrices, offset=matrices.offset + first * matrices.stride, num_experts=size)
+
+        starts = run_starts(self.gate.num_experts, size)
+        return [LayerExperts(run(self.gate, first), run(self.up, first), run(self.down, first)) for first in starts]
+
+
+def run_starts(num_experts: int, size: int) -> list[int]:
+    """The first expert of each run. The last run ends with the last expert, so it may overlap the one before."""
+    return [min(first, num_experts - size) for first in range(0, num_experts, size)]
 
 
 def take_experts(inventory: Inventory, layer: int, num_experts: int, width: int, hidden: int) -> LayerExperts:

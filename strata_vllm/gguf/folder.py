@@ -26,10 +26,13 @@ def generation_config(metadata: Metadata, config: Config, vocabulary: Vocabulary
     }
     if "top_k" in keys:
         sampling["top_k"] = max(keys.integer("top_k", least=-1), 0)
-    # Qwen's files name only the end of a chat turn, but the originals stop at the end of a text too.
-    text_end = [vocabulary.tokens.index("<|endoftext|>")] if "<|endoftext|>" in vocabulary.tokens else []
+    reach = keys.integer("penalty_last_n", -1, least=-1)  # -1 is the whole context, as in vLLM
+    if reach == 0:
+        sampling.pop("repetition_penalty", None)
+    if reach > 0 and sampling.get("repetition_penalty", 1) != 1:
+        raise keys.unsupported("penalty_last_n", "penalizes repetition over the whole context")
     return {
-        "eos_token_id": list(dict.fromkeys([*vocabulary.stop_ids, config["eos_token_id"], *text_end])),
+        "eos_token_id": list(dict.fromkeys([*vocabulary.stop_ids, config["eos_token_id"]])),
         **({"do_sample": True} if sampling else {}),
         **sampling,
     }

@@ -7,6 +7,7 @@ import itertools
 import math
 import mmap
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,8 +68,28 @@ def read_header(path: Path) -> Header:
         raise StrataError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
+def ends_inside_header(start: bytes) -> bool:
+    """Whether more of a file is needed than `start`. A header does not state its length."""
+    try:
+        _Parser(Path(), start).header()
+    except StrataError as error:
+        return isinstance(error, _ShortHeader) and start.startswith(b"GGUF")
+    return False
+
+
+def count_tensors(path: Path) -> int:
+    """As the first bytes claim, which is quick. 0 if they cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return int.from_bytes(file.read(16)[8:], "little")
+    return 0
+
+
+class _ShortHeader(StrataError):
+    pass
+
+
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self.path, self.data = path, data
         self.position = 4
         self.end = min(len(data), MAX_HEADER_BYTES)
@@ -168,7 +189,7 @@ class _Parser:
     def overrun(self, position: int) -> StrataError:
         if position > MAX_HEADER_BYTES:
             return self.damaged(f"it claims {position:,} bytes of header, and the limit is {MAX_HEADER_BYTES:,}")
-        return self.truncated("ends inside its header")
+        return _ShortHeader(str(self.truncated("ends inside its header")))
 
     def truncated(self, detail: str) -> StrataError:
         return StrataError(f"{self.path} is truncated: it has {len(self.data):,} bytes and {detail}. {DOWNLOAD_AGAIN}")

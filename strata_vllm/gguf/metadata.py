@@ -48,6 +48,23 @@ class Metadata:
         count = "" if length is None else f"{length} "
         return self._get(key, None, f"an array of {count}{kind.__name__} values", is_valid)
 
+    def per_layer(self, key: str, default: int | None = None, *, most: int = MAX_INTEGER) -> int:
+        """An integer that may be given for each layer, with 0 for a layer that has no use for it."""
+        if type(self.values.get(self.prefix + key)) is not list:
+            return self.integer(key, default, most=most)
+        values = set(self.array(key, int)) - {0}
+        if len(values) > 1:
+            raise self.unsupported(key, "needs the same value in every layer")
+        return replace(self, values={self.prefix + key: max(values, default=0)}).integer(key, most=most)
+
+    def unsupported(self, key: str, instead: str) -> StrataError:
+        """For a sound file, which llama.cpp would follow."""
+        key = self.prefix + key
+        return StrataError(
+            f"{self.path} sets {quote(key)} to {quote(self.values.get(key))}, but Strata {instead}. "
+            "Use a GGUF file without that setting."
+        )
+
     def invalid(self, key: str, expected: str) -> StrataError:
         key = self.prefix + key
         return StrataError(

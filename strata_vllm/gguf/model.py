@@ -6,17 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from strata_vllm.errors import StrataError
 from strata_vllm.gguf.config import Config, build_config, read_architecture
 from strata_vllm.gguf.dense import take_dense
 from strata_vllm.gguf.experts import LayerExperts, take_experts
 from strata_vllm.gguf.folder import generation_config, write_folder
 from strata_vllm.gguf.header import FileTensor
 from strata_vllm.gguf.inventory import Inventory
+from strata_vllm.gguf.kinds import refuse_companion, refuse_foreign_layout
 from strata_vllm.gguf.metadata import Metadata
 from strata_vllm.gguf.ngram import ngram_buffers, take_ngram_table
-from strata_vllm.gguf.shards import NGRAM_TABLE, Shards, hold_shards, read_shards
+from strata_vllm.gguf.shards import Shards, hold_shards, read_shards
 from strata_vllm.gguf.tokenizer import Vocabulary, read_vocabulary
+from strata_vllm.gguf.unfollowed import refuse_unfollowed
 from strata_vllm.gguf.weights import Weight
 from strata_vllm.held_files import HeldPath
 
@@ -57,8 +58,10 @@ def open_gguf(path: Path | str) -> GgufModel:
 
 def read_gguf(shards: Shards) -> GgufModel:
     metadata = Metadata(shards.paths[0], shards.metadata)
+    refuse_companion(shards)
     architecture = read_architecture(metadata)
-    _refuse_companion(metadata.path, shards.tensors)
+    refuse_foreign_layout(shards, architecture)
+    refuse_unfollowed(metadata, architecture)
     vocabulary = read_vocabulary(metadata)
     config = {
         **{f"{role}_token_id": vocabulary.role_ids.get(role) for role in ("bos", "eos")},
@@ -86,16 +89,3 @@ def read_gguf(shards: Shards) -> GgufModel:
     )
     inventory.check_empty()
     return model
-
-
-def _refuse_companion(path: Path, tensors: dict[str, FileTensor]) -> None:
-    """Files that are published beside a model and share its architecture."""
-    if list(tensors) == [NGRAM_TABLE]:
-        raise StrataError(f"{path} holds only an n-gram table (--ple-only). Give a model that includes its table.")
-    if any(".nextn." in name for name in tensors) and not any(name.startswith("blk.0.") for name in tensors):
-        raise StrataError(f"{path} holds only an MTP draft block, not a model. Give the model's own file.")
-    if any(name.startswith("ple_ngram_embd.") for name in tensors):
-        raise StrataError(
-            f"{path} stores its n-gram table as ple_ngram_embd.*, as only forks of llama.cpp do. "
-            "Use a file made by upstream llama.cpp."
-        )

@@ -9,6 +9,7 @@ from strata_vllm.errors import StrataError
 from strata_vllm.gguf.header import DOWNLOAD_AGAIN
 from strata_vllm.gguf.metadata import Metadata
 from strata_vllm.gguf.quoting import quote
+from strata_vllm.gguf.stop_tokens import read_stop_ids
 
 _CONTROL, _USER_DEFINED, _UNUSED = 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # transformers' name: GGUF's
@@ -78,7 +79,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         token_types=keys.array("token_type", int, len(tokens)),
         merges=keys.array("merges", str),
         role_ids={role: token_id(key) for role, key in _ROLES.items() if role in required or f"{key}_token_id" in keys},
-        stop_ids=[token_id(role) for role in ("eos", "eot", "eom") if f"{role}_token_id" in keys],
+        stop_ids=read_stop_ids(keys, tokens),
         adds_bos=adds_bos,
         adds_eos=keys.flag("add_eos_token", False),
         chat_templates=_chat_templates(metadata.under("tokenizer")),

@@ -1,7 +1,7 @@
 """Loads a GGUF into vLLM's own model classes. Packed weights go straight to their layers, and floats through vLLM."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 
 import torch
@@ -34,7 +34,7 @@ class GgufLoader(BaseModelLoader):
             from strata_vllm.loading.ngram_table import GgufNgramTable
 
             table_class = ngram_table.built_from(GgufNgramTable)
-        with table_class:
+        with table_class, _with_drafts_experts(weights, vllm_config):
             return super().create_model(vllm_config, model_config, prefix)
 
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
@@ -80,6 +80,24 @@ class GgufLoader(BaseModelLoader):
             return {0: draft.gguf.experts}, {}
         assert gguf is not None
         return gguf.experts, gguf.buffers
+
+
+@contextmanager
+def _with_drafts_experts(weights: ModelWeights, config: VllmConfig) -> Iterator[None]:
+    """A pruned model's draft has the original's router. vLLM's drafts size theirs by either model's config."""
+    draft = weights.checkpoint.draft
+    if not (weights.is_loading_draft and draft and draft.gguf):
+        yield
+        return
+    models = config.speculative_config.target_model_config, config.speculative_config.draft_model_config
+    configs = [model.hf_text_config for model in (config.model_config, *models)]
+    for each in configs:
+        each.num_experts = draft.gguf.num_experts
+    try:
+        yield
+    finally:
+        for each in configs:
+            each.num_experts = weights.checkpoint.config["num_experts"]
 
 
 def _names_on_other_stages(model: torch.nn.Module) -> tuple[str, ...]:

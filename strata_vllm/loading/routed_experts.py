@@ -1,5 +1,6 @@
 """vLLM's routed experts, with no weights of its own. Routing and shared experts stay vLLM's."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +8,11 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from strata_kernels.experts import ExpertShape
+from strata_vllm.checkpoint.hf_config import num_experts as count_experts
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.gguf import LayerExperts
+from strata_vllm.gguf.experts import run_starts
 from strata_vllm.gguf.header import DOWNLOAD_AGAIN
 from strata_vllm.loading.floats import FLOAT_TYPES
 from strata_vllm.loading.weights import ModelWeights
@@ -24,6 +27,7 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self._weights = weights
         self._index = -1
+        self._run_starts = [0]  # with several, the layers that hold them follow the one at `_index`
         self._missing: set[tuple[int, str]] = set()
 
     @property
@@ -57,8 +61,11 @@ class TieredExpertsMethod(FusedMoEMethodBase):
             layer.register_parameter(name, stub)
 
     def load(self, source: LayerExperts) -> None:
-        experts = self._adopt(HostExperts.in_gguf(source))
-        self._weights.hold(lambda: experts.hold_gguf(source, self._weights.host))
+        size = count_experts(self._weights.checkpoint.config)
+        self._run_starts = run_starts(source.gate.num_experts, size)
+        for run in source.in_runs(size):
+            experts = self._adopt(HostExperts.in_gguf(run))
+            self._weights.hold(partial(experts.hold_gguf, run, self._weights.host))
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if self._missing:
@@ -71,11 +78,19 @@ class TieredExpertsMethod(FusedMoEMethodBase):
     def apply(
         self, layer: RoutedExperts, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared: Any
     ) -> torch.Tensor:
-        assert self._weights.run_experts is not None
-        return self._weights.run_experts(self._index, x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous())
+        run, x, topk_weights = self._weights.run_experts, x.contiguous(), topk_weights.contiguous()
+        assert run is not None
+        if len(self._run_starts) == 1:
+            return run(self._index, x, topk_ids.contiguous(), topk_weights)
+        size, total = self._weights.expert_layers[self._index].num_experts, torch.zeros_like(x, dtype=torch.float32)
+        for number, first in enumerate(self._run_starts):
+            ids = torch.where(topk_ids // size == number, topk_ids - first, -1)  # -1 routes nowhere
+            total += run(self._index + number, x, ids.contiguous(), topk_weights)
+        return total.to(x.dtype)
 
     def _adopt(self, experts: HostExperts) -> HostExperts:
-        self._index = len(self._weights.expert_layers)
+        if self._index < 0:
+            self._index = len(self._weights.expert_layers)
         self._weights.expert_layers.append(experts)
         return experts
 

@@ -10,7 +10,7 @@ from strata_placement import estimates
 from strata_placement.options import AUTO_DRAFT_TOKENS
 from strata_placement.sizes import MIB
 from strata_vllm.checkpoint import Checkpoint
-from strata_vllm.checkpoint.draft import with_draft
+from strata_vllm.checkpoint.draft import where_to_get_one, with_draft
 from strata_vllm.drafting.method import METHOD
 from strata_vllm.errors import StrataError
 from strata_vllm.memory.cards import Card
@@ -49,12 +49,20 @@ def find_draft(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     if not settings.may_draft:
         return checkpoint
     drafted = with_draft(checkpoint, settings.mtp)
+    advice = None if drafted.draft else where_to_get_one(checkpoint)
     if drafted.draft is None and _is_asked_for(settings):
         raise StrataError(
-            f"Drafts were asked for, but {checkpoint.path} has no MTP block that Strata can run, and no "
-            "mtp-*.gguf of its own is beside it. Name one with --strata-mtp, or ask for no drafts."
+            f"Drafts were asked for, but {checkpoint.path} has no MTP block that Strata can run. "
+            f"{advice or 'Ask for no drafts.'}"
         )
+    if advice:
+        logger.warning_once("Replies are slower than they could be, since this model has no MTP draft. %s", advice)
     return drafted
+
+
+def required_draft(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    """The checkpoint with its draft only if it would not start without."""
+    return find_draft(checkpoint, settings) if _is_asked_for(settings) else checkpoint
 
 
 def add_draft(args: Any, checkpoint: Checkpoint, settings: Settings, card: Card | None) -> Checkpoint:

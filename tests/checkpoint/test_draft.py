@@ -33,8 +33,12 @@ def test_a_block_inside_the_model_counts_only_when_it_is_used(form):
     assert with_draft(plain, "off") == plain
 
 
-@pytest.mark.parametrize("name", ["Q8_0/mtp-x.gguf", "Q8_0/MTP/mtp-x.gguf", "MTP/mtp-x.gguf", "mtp/MTP-X.GGUF"])
-def test_a_file_is_found_beside_the_model_or_in_the_mtp_folder(model, tmp_path, name):
+@pytest.mark.parametrize(
+    "name",
+    ["Q8_0/mtp-x.gguf", "Q8_0/MTP/mtp-x.gguf", "MTP/mtp-x.gguf", "mtp/MTP-X.GGUF", "mtp-x.gguf", "Q8_0/x-head.gguf"],
+)
+def test_a_file_is_found_beside_the_model_or_above_it(model, tmp_path, name):
+    place(tiny_drafted("qwen35moe").quantized, model.with_name("a-whole-model-with-a-block.gguf"))
     assert find_draft(model, "auto") is None
     path = place(tiny_drafted("qwen35moe").gguf, tmp_path / name)
     assert find_draft(model, "auto") == path
@@ -54,7 +58,8 @@ def test_the_models_namesake_comes_first_and_then_the_smallest_that_belongs(mode
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda d: d.set("{arch}.expert_count", 32), "another model than m.gguf: its num_experts is 32, not 16"),
+        (lambda d: d.set("{arch}.expert_count", 8), "another model than m.gguf: it has 8 experts, fewer than"),
+        (lambda d: d.set("{arch}.embedding_length", 64), "another model than m.gguf: its hidden_size is 64, not 128"),
         (lambda d: d.set("tokenizer.ggml.tokens", d.keys["tokenizer.ggml.tokens"][0][::-1]), "vocabulary differs"),
         (lambda d: d.drop("blk.4.nextn.eh_proj.weight"), "lacks the tensor 'blk.4.nextn.eh_proj.weight'"),
         (lambda d: d.keep(lambda name: "blk." not in name), "holds no MTP block"),
@@ -65,6 +70,16 @@ def test_a_file_that_does_not_fit_is_refused_by_name(model, change, cause):
     with pytest.raises(StrataError, match=f"mtp-x.gguf.*{cause}"):
         find_draft(model, str(path))
     assert find_draft(model, "auto") is None
+
+
+@pytest.mark.parametrize(("num_experts", "starts"), [(8, [0, 8]), (12, [0, 4]), (6, [0, 6, 10])])
+def test_a_pruned_model_holds_the_originals_draft_as_several_layers(model, num_experts, starts):
+    editable("qwen35moe").prune(num_experts).write(model)
+    pruned = open_checkpoint(str(model))
+    drafted = with_draft(pruned, str(tiny_drafted("qwen35moe").gguf))
+    whole, layers = drafted.draft.gguf.experts, drafted.draft.gguf.layers
+    assert [(layer.down.offset - whole.down.offset) / whole.down.stride for layer in layers] == starts
+    assert drafted.expert_bytes == pruned.expert_bytes * (4 + len(starts)) // 4
 
 
 def test_other_wrong_paths_are_refused(model):

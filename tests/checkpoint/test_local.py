@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -8,11 +9,18 @@ from safetensors.torch import load_file, save_file
 
 from strata_vllm.checkpoint import open_checkpoint
 from strata_vllm.errors import StrataError
-from tests.gguf.editing import draft
-from tests.support.tiny_models import ARCHITECTURES, tiny_model
+from tests.gguf.editing import companion, draft
+from tests.support.tiny_models import ARCHITECTURES, tiny_drafted, tiny_model
 
 LAYER_EXPERT_WEIGHTS = 16 * 3 * 64 * 128
 EXPERT = "model.layers.2.mlp.experts.5.up_proj.weight"
+COMPANIONS = {
+    "multimodal projector": lambda: companion("clip"),
+    "DFlash draft": lambda: companion("dflash"),
+    "LoRA adapter": lambda: companion("qwen3moe", type="adapter"),
+    "importance matrix": lambda: companion("imatrix", type="imatrix"),
+    "only an MTP draft": lambda: draft("qwen35moe", tiny_drafted("qwen35moe").gguf),
+}
 
 
 def refusal(model):
@@ -85,11 +93,47 @@ def test_home_and_upper_case_suffix(tmp_path, monkeypatch):
 def test_folder_of_gguf_files(tmp_path):
     assert "no safetensors and no GGUF" in refusal(tmp_path)
     shards = draft("qwen3moe").write_shards(tmp_path / "BF16")
-    for name in ("mmproj-F16.gguf", "mtp-m-Q8_0.gguf", "config.json"):
+    for number, file in enumerate(COMPANIONS.values()):
+        file().write(tmp_path / f"{number}.gguf")
+    companion("novel").write(tmp_path / "novel.gguf")
+    for name in ("failed.gguf", "._m.gguf", "config.json"):
         (tmp_path / name).touch()
     assert open_checkpoint(str(tmp_path)).path == shards[0]
-    (tmp_path / "other.gguf").touch()
-    assert "2 GGUF models: 'BF16/m-00001-of-00003.gguf', 'other.gguf'" in refusal(tmp_path)
+    draft("qwen3moe").write(tmp_path / "mmproj.gguf")
+    assert "2 GGUF models: 'BF16/m-00001-of-00003.gguf', 'mmproj.gguf'" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("kind", COMPANIONS)
+def test_a_companion_is_refused_for_what_it_is(tmp_path, kind):
+    assert kind in refusal(COMPANIONS[kind]().write(tmp_path / "model.gguf"))
+    assert "holds no safetensors and no GGUF model" in refusal(tmp_path)
+
+
+def test_a_folders_only_model_gives_its_own_refusal(tmp_path):
+    companion("clip").write(tmp_path / "a.gguf")
+    companion("novel").write(tmp_path / "b.gguf")
+    os.truncate(draft("qwen3moe").write(tmp_path / "m.gguf"), 1 << 20)
+    assert "m.gguf is truncated" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("endings", [(".part1of2", ".part2of2"), ("-split-a", "-split-b"), (".001", ".002")])
+def test_a_file_in_pieces_is_refused_with_the_command_that_joins_it(tmp_path, endings):
+    data, whole = tiny_model("qwen3moe").gguf.read_bytes(), tmp_path / "my model's.gguf"
+    pieces = [whole.with_name(whole.name + ending) for ending in endings]
+    for piece, part in zip(pieces, (data[:99_999], data[99_999:]), strict=True):
+        piece.write_bytes(part)
+
+    (message,) = {refusal(given) for given in (*pieces, whole, tmp_path)}
+
+    subprocess.run(message.partition("give the result: ")[2], shell=True, check=True)
+    assert open_checkpoint(str(tmp_path)).path == whole
+    assert whole.read_bytes() == data
+
+
+def test_a_missing_shard_of_the_ngram_table_is_named(tmp_path):
+    folder = shutil.copytree(tiny_model("qwen4exp").folder, tmp_path / "model")
+    edit_tensors(folder, lambda tensors: {k: v for k, v in tensors.items() if "shard_1." not in k})
+    assert "lacks the tensor 'model.layers.1.ple.ple_embedding.ngram_embedding.shard_1.weight'" in refusal(folder)
 
 
 @pytest.mark.parametrize("model", ["", "nothing", "models/nothing.gguf", "./a/b", "/no/such/folder", "~/no/such"])

@@ -1,19 +1,19 @@
-import io
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 from benchmarks.pack.spec import PackSpec
 from benchmarks.pack.writer import write_pack
 from benchmarks.sample_rigs import RIGS, read_model
-from strata_vllm.checkpoint import headers_only, open_checkpoint
+from strata_vllm.checkpoint import open_checkpoint
 from strata_vllm.checkpoint.draft import with_draft
 from strata_vllm.cli.main import main
+from tests.support.mock_hub import MockHub
 from tests.support.planning import pack_path
 from tests.support.tiny_models import ARCHITECTURES, tiny_model
 
@@ -129,41 +129,30 @@ def test_layers_add_up_to_the_sizes_that_the_worker_uses(plan, architecture, for
     assert [stage["layers"] for stage in stages] == [[0, 1], [2, len(model.layers) - 1]]
 
 
-@pytest.fixture
-def serve_as_hub(monkeypatch):
-    """Makes a folder the repository o/r, and returns the list of the sizes that are read from it."""
-
-    def serve(folder):
-        reads = []
-
-        class Remote(io.FileIO):
-            size = property(lambda self: Path(self.name).stat().st_size)
-
-            def read(self, count):
-                reads.append(len(data := super().read(count)))
-                return data
-
-        def open_remote(self, name, mode, **options):
-            return Remote(folder / name.removeprefix("o/r/"))
-
-        names = [path.name for path in folder.iterdir() if path.is_file()]
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo_id, **options: names)
-        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repo_id, file: None)
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("It downloads."))
-        monkeypatch.setattr(huggingface_hub.HfFileSystem, "open", open_remote)
-        return reads
-
-    return serve
-
-
-def test_a_gguf_repository_is_planned_from_its_headers(plan, small, serve_as_hub):
-    reads = serve_as_hub(small.parent)
+def test_a_gguf_repository_is_planned_from_its_headers(plan, small, tmp_path_factory, monkeypatch):
+    hub = MockHub(tmp_path_factory.mktemp("hub"), monkeypatch)
+    for file in small.parent.glob("*.gguf"):
+        (hub.repository("o/r") / file.name).symlink_to(file)
     assert plan("o/r:Q8_0", "--json") == plan(small, "--json")
-    assert reads == [headers_only.GGUF_HEADER_BYTES] * 2  # the model's and its draft's
+    assert hub.reads == [1 << 20] * 2  # the model's and its draft's
+    assert plan(small, "--json", "--strata-mtp", "o/r")["draft_tokens"] > 0
+    assert not hub.downloaded()
 
 
-def test_a_safetensors_repository_is_planned_from_its_headers(plan, serve_as_hub):
-    folder = tiny_model("qwen3moe").folder
-    reads = serve_as_hub(folder)
+def test_a_safetensors_repository_is_planned_from_its_headers(plan, tmp_path, monkeypatch):
+    hub, folder = MockHub(tmp_path, monkeypatch), tiny_model("qwen3moe").folder
+    shutil.copytree(folder, hub.repository("o/r"), dirs_exist_ok=True)
     assert plan("o/r", "--json")["stages"] == plan(folder, "--json")["stages"]
-    assert sum(reads) < (folder / "model.safetensors").stat().st_size / 10
+    assert sum(hub.reads) < (folder / "model.safetensors").stat().st_size / 10
+    assert not hub.downloaded()
+
+
+def test_yarn_stretches_the_context_that_may_be_planned(plan, small):
+    yarn = json.dumps({"text_config": {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}})
+    with pytest.raises(SystemExit, match="the model's context is 262,144"):
+        plan(small, "--max-model-len", "300K")
+    assert plan(small, "--max-model-len", "300K", "--hf-overrides", yarn, "--json")["stages"]
+    with pytest.raises(SystemExit, match="the model's context is 524,288"):
+        plan(small, "--max-model-len", "600K", "--hf-overrides", yarn)
+    with pytest.raises(SystemExit, match="--hf-overrides is not valid JSON"):
+        plan(small, "--hf-overrides", "{rope_type: yarn}")

@@ -41,6 +41,13 @@ class Draft:
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if is_kept(name)}
         return self
 
+    def prune(self, num_experts):
+        """Keep the first experts of each layer, and their rows of its router."""
+        for name, (data, kind) in self.tensors.items():
+            if name.endswith(("_exps.weight", "ffn_gate_inp.weight")):
+                self.tensors[name] = data[:num_experts], kind
+        return self.set("{arch}.expert_count", num_experts)
+
     def write(self, path, alignment=None, **splitting):
         writer = gguf.GGUFWriter(path, self.architecture, **splitting)
         if alignment:
@@ -72,3 +79,9 @@ def _read(path):
 def draft(architecture, path=None):
     original = _read(path or tiny_model(architecture).gguf)
     return Draft(copy.deepcopy(original.keys), dict(original.tensors))
+
+
+def companion(architecture, **keys):
+    """A small file of another kind, as repositories keep beside a model."""
+    texts = {"general.architecture": architecture} | {f"general.{key}": value for key, value in keys.items()}
+    return Draft({key: (value, Kind.STRING) for key, value in texts.items()}, {}).add("blk.0.attn_q.weight", 4, 4)

@@ -70,7 +70,7 @@ def test_generation_config(tmp_path):
     model = draft("qwen4exp").set("tokenizer.ggml.eot_token_id", 7, Kind.UINT32).set("{arch}.ple.eos_token_id", 9)
     model.set("general.sampling.temp", 0.7, Kind.FLOAT32).set("general.sampling.top_k", 20, Kind.INT32)
     config = GenerationConfig.from_pretrained(write(model, tmp_path))
-    assert config.eos_token_id == [END_OF_TEXT + 2, 7, 9, END_OF_TEXT]
+    assert config.eos_token_id == [END_OF_TEXT + 2, 7, END_OF_TEXT, 9]
     assert (config.temperature, config.top_k) == (0.7, 20)
 
 

@@ -16,6 +16,7 @@ class LayerSums:
     def __init__(self, problem: Problem) -> None:
         model, config = problem.model, problem.model.config
         layers = [*model.layers, model.draft or Layer(Weights(), Weights())]
+        num_draft_layers = model.num_draft_layers if model.draft and model.draft.experts.count else 0
         kinds = config.get("layer_types") or []
         is_linear = [kinds[i : i + 1] == ["linear_attention"] for i in range(len(model.layers))] + [False]
         kv = estimates.kv_values(config) * problem.options.kv_value_bytes + estimates.index_bytes(config)
@@ -24,7 +25,7 @@ class LayerSums:
         self.dense_weights = _running(layer.dense.count for layer in layers)
         self.expert_bytes = _running(layer.experts.num_bytes for layer in layers)
         self.expert_weights = _running(layer.experts.count for layer in layers)
-        self.expert_layers = _running(layer.experts.count > 0 for layer in layers)
+        self.expert_layers = _running([*(layer.experts.count > 0 for layer in model.layers), num_draft_layers])
         self.token_bytes = _running(0 if linear else kv for linear in is_linear)
         self.state_bytes = _running(estimates.state_bytes(config) * linear for linear in is_linear)
         sizes = np.diff(self.expert_bytes)

@@ -4,13 +4,14 @@ import argparse
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
+from typing import Any
 
 from strata_placement.model import Model
 from strata_placement.options import MOST_DRAFT_TOKENS, PlanOptions
 from strata_placement.overrides import parse_options
 from strata_placement.rig_file import read_rig
+from strata_vllm.errors import StrataError
 from strata_vllm.options.settings import Settings
 
 _FLAGS = {
@@ -23,7 +24,10 @@ _FLAGS = {
     "--strata-ram": ("auto|SIZE", "The most RAM for weights."),
     "--strata-cpu-share": ("auto|F", "The share of missed experts that the CPU computes."),
     "--strata-cpu-threads": ("auto|N", "Threads that compute experts."),
-    "--strata-mtp": ("auto|off|PATH", "The MTP block that drafts tokens. With auto, it is used if it pays."),
+    "--strata-mtp": (
+        "auto|off|PATH|REPO[:QUANT]",
+        "The MTP block that drafts tokens. With auto, it is used if it pays.",
+    ),
     "--strata-draft-tokens": ("auto|N", f"Drafts in each step, from 0 to {MOST_DRAFT_TOKENS}."),
     "--max-model-len": ("auto|N", "The context that must fit. Without this, the workload's."),
     "--max-num-seqs": ("N", "The most requests at once. Without this, 16."),
@@ -37,6 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print JSON instead of the table.")
     for flag, (metavar, text) in _FLAGS.items():
         parser.add_argument(flag, dest=_option_name(flag), metavar=metavar, help=text)
+    parser.add_argument("--hf-overrides", metavar="JSON", help="Changes to the model's config, such as YaRN.")
     parser.add_argument(
         "--strata-state-dir",
         metavar="FOLDER",
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         rig = probe_rig(disk_folder(Path(os.path.expanduser(args.model))))
         options = among_visible(rig, options)
-    model, files = _read_model(args.model, options)
+    model, files = _read_model(args.model, options, _parse_overrides(args.hf_overrides))
     rig = rig if args.rig else with_model_in_ram(rig, files)
     # This machine's saved plan says nothing about another rig.
     is_saved = args.strata_state_dir is not None
@@ -71,15 +76,22 @@ def _option_name(flag: str) -> str:
     return flag.removeprefix("--").removeprefix("strata-").replace("-", "_")
 
 
-def _read_model(name: str, options: PlanOptions) -> tuple[Model, set[Path]]:
+def _parse_overrides(text: str | None) -> Any:
+    try:
+        return json.loads(text) if text else None
+    except (ValueError, RecursionError) as error:
+        raise StrataError(f"--hf-overrides is not valid JSON: {error}. Put it in single quotes.") from error
+
+
+def _read_model(name: str, options: PlanOptions, overrides: Any = None) -> tuple[Model, set[Path]]:
     """With its GGUF files, if they are on this machine."""
     from strata_vllm.checkpoint.draft import with_draft
-    from strata_vllm.checkpoint.headers_only import open_headers
     from strata_vllm.checkpoint.layer_sizes import describe_model
+    from strata_vllm.checkpoint.locate import previewing
+    from strata_vllm.checkpoint.overriding import with_overrides
 
-    mtp = os.path.expanduser(options.mtp)
-    with tempfile.TemporaryDirectory(prefix="strata-plan-") as scratch:
-        checkpoint = open_headers(name, Path(scratch), wants_draft=mtp == "auto" and options.draft_tokens != 0)
-        checkpoint = with_draft(checkpoint, mtp)
+    mtp = options.mtp if options.draft_tokens != 0 else "off"
+    with previewing(name, mtp) as preview:
+        checkpoint = with_draft(with_overrides(preview.checkpoint, overrides), mtp)
         model = describe_model(checkpoint)
-    return model, set(filter(os.path.exists, checkpoint.gguf_paths))
+    return model, {path for path in checkpoint.gguf_paths if os.path.exists(str(path))}  # a stand-in's name is gone
