@@ -2,8 +2,12 @@
 
 The GPU writes a request, and then its ticket, which is the look-up's clock. The host (native/mailbox.c) writes the
 ticket back once the missed experts are in RAM, and again once its share of them is computed.
+
+No kernel waits longer than PATIENCE_SECONDS. One that gives up sets a flag, which the worker clears. Until then the
+host takes no new request and no kernel waits, so the steps under way end at once, with results that must be dropped.
 """
 
+import time
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,10 +17,11 @@ import triton.language as tl
 
 from strata_kernels.formats.bits import INTERPRETED
 from strata_kernels.grouping import CPU_LANE, HIT_LANE, num_bins
-from strata_kernels.lookup import CLOCK, LayerLookup
-from strata_kernels.stopwatch import add_lap, now
+from strata_kernels.lookup import CLOCK, LayerLookup, Pool
+from strata_kernels.stopwatch import add_lap, now, start, stop
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 1.5  # a display's watchdog resets the card after 2 s on Windows, and 7 on Linux
+POLL_SECONDS = 20e-6
 
 
 class Flag(IntEnum):
@@ -32,7 +37,7 @@ class Flag(IntEnum):
     NUM_ROWS = 7
     LOCATED = 8
     ROWS_READ = 9
-    COMPUTED = 16
+    COMPUTED = 16  # written last, for every request
     ERROR = 24  # an errno
     ROWS_ERROR = 25
     GAVE_UP_ON = 32  # the flag that the GPU waited for in vain
@@ -92,21 +97,21 @@ def _post(
 ) -> None:
     has_cpu_work = tl.load(num_on_cpu) > 0
     if has_cpu_work:
-        start = tl.cast(0, tl.int32)
-        while start < num_values:
-            at = start + tl.arange(0, 4096)
+        first = tl.cast(0, tl.int32)
+        while first < num_values:
+            at = first + tl.arange(0, 4096)
             inside = at < num_values // 8 * 8
             tl.store(box.x + at, tl.load(x + at, inside), inside)
-            start += 4096
-        start = tl.cast(0, tl.int32)
-        while start < num_tokens * TOP_K:
-            pairs = start + tl.arange(0, 256)
+            first += 4096
+        first = tl.cast(0, tl.int32)
+        while first < num_tokens * TOP_K:
+            pairs = first + tl.arange(0, 256)
             is_pair = pairs < num_tokens * TOP_K
             experts = tl.load(ids + pairs, mask=is_pair, other=-1)
             is_ours = tl.load(lanes + experts, mask=experts >= 0, other=HIT_LANE) == CPU_LANE
             tl.store(box.ids + pairs, tl.where(is_ours, experts, -1), is_pair)
             tl.store(box.weights + pairs, tl.load(weights + pairs, is_pair), is_pair)
-            start += 256
+            first += 256
     if FROM_DISK:
         every = tl.arange(0, BINS)
         tl.store(box.lanes + every, tl.load(lanes + every, every < EXPERTS), every < EXPERTS)
@@ -127,30 +132,36 @@ def _post(
 @triton.jit
 def wait_for(
     flags: tl.tensor, FLAG: tl.constexpr, clock: tl.tensor, stopwatch: tl.tensor, PATIENCE: tl.constexpr
-) -> None:
-    """Once one wait has run out, no other waits at all, so that the step ends and the worker can report it."""
+) -> tl.tensor:
+    """Whether the answer came."""
     ticket, started = tl.load(clock), now()
     tl.store(stopwatch, started)
-    waiting = tl.load(flags + FLAG, volatile=True) != ticket
+    is_missing = tl.load(flags + FLAG, volatile=True) != ticket
+    waiting = is_missing
     while waiting:
-        gives_up = now() - started > PATIENCE
-        if now() - started > 1000000:
+        waited = now() - started
+        gives_up = waited > PATIENCE
+        if waited > 1000000:
             gives_up |= tl.load(flags + _GAVE_UP_ON, volatile=True) != 0
-        if gives_up:
-            tl.store(flags + _GAVE_UP_ON, FLAG)
-        waiting = (tl.load(flags + FLAG, volatile=True) != ticket) & ~gives_up
+        is_missing = tl.load(flags + FLAG, volatile=True) != ticket
+        waiting = is_missing & ~gives_up
+    if is_missing:
+        tl.store(flags + _GAVE_UP_ON, FLAG, tl.load(flags + _GAVE_UP_ON, volatile=True) == 0)
     publish()
     add_lap(stopwatch)
+    return ~is_missing
 
 
-@triton.jit(do_not_specialize_on_alignment=["located", "host", "slots", "stopwatch"])
+@triton.jit(do_not_specialize=["zeros"], do_not_specialize_on_alignment=["located", "host", "slots", "stopwatch"])
 def _await_ram(
     flags: tl.tensor,
     located: tl.tensor,
+    zeros: tl.int64,
     host: tl.tensor,
     addresses: tl.tensor,
     lanes: tl.tensor,
     slots: tl.tensor,
+    pool: Pool,
     counters: tl.tensor,
     stopwatch: tl.tensor,
     IN_PLACE: tl.constexpr,
@@ -158,16 +169,21 @@ def _await_ram(
     BINS: tl.constexpr,
     PATIENCE: tl.constexpr,
 ) -> None:
-    wait_for(flags, _LOCATED, counters + CLOCK, stopwatch, PATIENCE)
+    have_come = wait_for(flags, _LOCATED, counters + CLOCK, stopwatch, PATIENCE)
     experts = tl.arange(0, BINS)
     missed = tl.load(lanes + experts, mask=experts < EXPERTS, other=HIT_LANE) != HIT_LANE
-    has_no_slot = missed & (tl.load(slots + experts, missed) < 0)
+    given = tl.load(slots + experts, mask=missed, other=-1)
     for matrix in tl.static_range(3):
         at = matrix * EXPERTS + experts
-        address = tl.load(located + at, missed, volatile=True)
+        address = tl.where(have_come, tl.load(located + at, missed, volatile=True), zeros)
         tl.store(host + at, address, missed)
         if IN_PLACE:
-            tl.store(addresses + at, address, has_no_slot)
+            tl.store(addresses + at, address, missed & (given < 0))
+    if ~have_come:  # their slots will not hold them
+        tl.debug_barrier()
+        tl.store(slots + experts, -1, given >= 0)
+        tl.store(pool.key_in + given, -1, given >= 0)
+        tl.store(pool.ranks + given, -1, given >= 0)
 
 
 @triton.jit(do_not_specialize_on_alignment=["stopwatch", "running"])
@@ -208,24 +224,42 @@ def post(
 
 
 def await_ram(
-    box: Mailbox, lookup: LayerLookup, located: torch.Tensor, stopwatch: torch.Tensor, in_place: bool
+    box: Mailbox, lookup: LayerLookup, located: torch.Tensor, zeros: int, stopwatch: torch.Tensor, in_place: bool
 ) -> None:
-    """Wait until the missed experts are in RAM, and take their addresses from `located`, mapped int64 [3, experts]."""
+    """Wait until the missed experts are in RAM, and take their addresses from `located`, mapped int64 [3, experts].
+
+    If they do not come, they are read from the address `zeros`. Stale bytes could decode to NaN, which is no safe input
+    for the kernels that pick indices.
+    """
     placement, num_experts = lookup.placement, len(lookup.placement.lanes)
     _await_ram[(1,)](
-        box.flags, located, lookup.sources.host, placement.addresses, placement.lanes, lookup.slots, lookup.counters,
-        stopwatch, in_place, num_experts, num_bins(num_experts), PATIENCE_SECONDS * 10**9, num_warps=1,
+        box.flags, located, zeros, lookup.sources.host, placement.addresses, placement.lanes, lookup.slots, lookup.pool,
+        lookup.counters, stopwatch, in_place, num_experts, num_bins(num_experts), patience(), num_warps=1,
     )  # fmt: skip
 
 
 def await_cpu(box: Mailbox, lookup: LayerLookup, stopwatch: torch.Tensor, running: torch.Tensor | None = None) -> None:
     """Wait until `box.out` holds the CPU's share, if it has one. A `running` stopwatch is stopped first."""
-    _await_cpu[(1,)](
-        box.flags,
-        lookup.placement.num_on_cpu,
-        lookup.counters,
-        stopwatch,
-        running,
-        PATIENCE_SECONDS * 10**9,
-        num_warps=1,
-    )
+    num_on_cpu = lookup.placement.num_on_cpu
+    _await_cpu[(1,)](box.flags, num_on_cpu, lookup.counters, stopwatch, running, patience(), num_warps=1)
+
+
+def patience() -> int:
+    """In nanoseconds."""
+    return round(PATIENCE_SECONDS * 1e9)
+
+
+def wait_on_host(flags: torch.Tensor, answer: Flag, stopwatch: torch.Tensor) -> None:
+    """Outside a graph, wait here for the answer to the last post, so that the kernel that follows need not.
+
+    It takes as long as it takes, but nothing is launched ahead meanwhile.
+    """
+    if stopwatch.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+    start(stopwatch)
+    if stopwatch.is_cuda:
+        torch.cuda.current_stream().synchronize()
+    values, posted = flags.numpy(), Flag.ROWS_POSTED if answer == Flag.ROWS_READ else Flag.POSTED
+    while values[answer] != values[posted] and not values[Flag.GAVE_UP_ON]:
+        time.sleep(POLL_SECONDS)
+    stop(stopwatch)

@@ -1,4 +1,4 @@
-"""A worker whose steps get their memory from the expert cache, and survive running out of it."""
+"""A worker whose steps get their memory from the expert cache, and survive running out of it or of patience."""
 
 import time
 from abc import abstractmethod
@@ -11,17 +11,20 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from vllm.v1.attention.backends.utils import record_kv_cache_layout
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
-from strata_patches import kv_allocation, plain_hyper_connections
+from strata_kernels import mailbox
+from strata_patches import kv_allocation, paused_graphs, plain_hyper_connections
 from strata_placement import estimates
 from strata_placement.ledger import Funds
+from strata_placement.sizes import MIB
 from strata_vllm.engine import startup, warmup
 from strata_vllm.engine.base_worker import StrataWorker
-from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
+from strata_vllm.engine.messages import PendingOutput, StepNotes, StepOutput, added_blocks
+from strata_vllm.engine.patience import Patience
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT, GpuExperts
-from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.host_lane import HostLane, WaitRanOut
 from strata_vllm.helping.cards import HelperCards, sizes_for
 from strata_vllm.memory.cards import Card
 from strata_vllm.memory.driver import Driver
@@ -41,6 +44,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 MIN_DECODE_TOKENS = 16
 PROMPT_LOGPROB_ROWS = 1024  # vLLM scores a prompt this many tokens at a time
+PINNED_MARGIN = 128 * MIB  # for all that is pinned after the weights, and as much again for saved conversations
 
 
 class ElasticWorker(StrataWorker):
@@ -54,6 +58,7 @@ class ElasticWorker(StrataWorker):
     _attempt: int | None = None  # of the step being run; None in warm-up
     _failed_attempt = -1
     _failures_in_a_row = 0
+    _num_resumed = 0  # how often the card has given up on the host, and been set going again
 
     @abstractmethod
     def _open_card(self) -> Card: ...
@@ -69,6 +74,7 @@ class ElasticWorker(StrataWorker):
         self._gauge = (Gauge if self.is_alone else StageGauge)(self._open_card(), own.cap if own else None)
         self.helper_cards = HelperCards(self.assignment.helpers, self._gauge)
         self._scoring_prompts: set[str] = set()
+        self._patience = Patience()
         super().init_device()
         self.choose_kernels()
         self.driver = self._open_driver()
@@ -99,6 +105,10 @@ class ElasticWorker(StrataWorker):
             self.stage.warm_up()
         times = super().compile_or_warm_up_model()
         self.experts.is_warming_up = False
+        if self.experts.lane:
+            self.driver.synchronize()
+            self.experts.lane.resume()
+        paused_graphs.apply(lambda: self.experts.is_patient)
         assert self.memory.kv is not None
         self.memory.kv.keep_only([])
         with self.stage.undisturbed() if self.stage else nullcontext():
@@ -136,7 +146,9 @@ class ElasticWorker(StrataWorker):
                 module._output = [None] * len(module._output)
 
     def _host_memory(self) -> HostMemory:
-        return HostMemory(self.driver)
+        host = HostMemory(self.driver)
+        host.keep_margin(PINNED_MARGIN * (2 if self.settings.disk_cache else 1))
+        return host
 
     def _expert_runner(self) -> GpuExperts:
         settings, side = self.settings, self.host_side
@@ -174,8 +186,10 @@ class ElasticWorker(StrataWorker):
     def _execute(self, step: SchedulerOutput) -> Any:
         notes, kv = StepNotes.of(step), self.memory.kv
         assert kv is not None
-        self._attempt = notes.attempt if notes else None
         with self.memory.lock:
+            if self.experts.lane and self.experts.lane.late_part:
+                self._resume(self.experts.lane)
+            self._attempt = notes.attempt if notes else None
             if notes and notes.kept_blocks is not None:
                 kv.keep_only(notes.kept_blocks)
             kv.use(added_blocks(step))
@@ -200,11 +214,26 @@ class ElasticWorker(StrataWorker):
                 try:
                     output = super()._sample(grammar_output)
                     self._failures_in_a_row = 0
-                    return output
+                    return self._unless_given_up(output)
                 except torch.OutOfMemoryError as error:
                     self._note_failure(error)
                 self._recover()
-        return StepOutput(req_ids=[], max_tokens=self.memory.chunk, ran_out_of_memory=True, funds=self.funds())
+        return self._failure()
+
+    def _unless_given_up(self, output: Any) -> Any:
+        """Only once a step's output is there is it known whether the card waited for all that it needed."""
+        lane, num_resumed = self.experts.lane, self._num_resumed
+        if not (lane and self.model_runner.is_last_pp_rank):
+            return output
+
+        def judge(output: ModelRunnerOutput) -> ModelRunnerOutput:
+            # In this order: another thread may be resuming, and it counts before it clears.
+            return self._failure() if lane.late_part or num_resumed != self._num_resumed else output
+
+        return PendingOutput(output, judge) if isinstance(output, AsyncModelRunnerOutput) else judge(output)
+
+    def _failure(self) -> StepOutput:
+        return StepOutput(req_ids=[], max_tokens=self.memory.chunk, has_failed=True, funds=self.funds())
 
     def _check_sources(self) -> None:
         if self.experts.lane:
@@ -212,7 +241,11 @@ class ElasticWorker(StrataWorker):
         super()._check_sources()
 
     def _finish(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
-        output = super()._finish(output)
+        try:
+            output = super()._finish(output)
+        except WaitRanOut:  # if that spoiled this step, its output says so already
+            if self.monitor:
+                self.monitor.step_ended()
         if not isinstance(output, StepOutput | None):
             output = StepOutput.of(output, self.memory.chunk)
             output.funds = self.funds()
@@ -235,7 +268,27 @@ class ElasticWorker(StrataWorker):
             self._probe.request_began()
         num_tokens, is_new = step.total_num_scheduled_tokens, bool(step.scheduled_new_reqs)
         num_decoded = len(step.num_scheduled_tokens) + sum(map(len, step.scheduled_spec_decode_tokens.values()))
-        self.memory.prepare(num_tokens, is_new or num_tokens > num_decoded, logprob_bytes)
+        has_prompt = is_new or num_tokens > num_decoded
+        self.experts.is_patient = self._patience.lasts
+        if num_tokens and not has_prompt:
+            self._patience.count_decode_step()
+        self.memory.prepare(num_tokens, has_prompt, logprob_bytes)
+
+    def _resume(self, lane: HostLane) -> None:
+        """The card has given up on the host, so the steps that have been launched count as failed."""
+        self.forget_partial_step()
+        self.experts.forget_unanswered()
+        self._num_resumed += 1
+        if self._attempt is not None:
+            self._failed_attempt = max(self._failed_attempt, self._attempt)
+            self._drop_blocks()
+            self._patience.begin()
+            logger.warning(
+                "%s waited %g s for %s, which is all that a display allows. Running requests are recomputed, and the "
+                "next %d steps run without graphs, more slowly. Check whether other programs have the disk or the CPU.",
+                self._gauge.card, mailbox.PATIENCE_SECONDS, lane.late_part, self._patience.num_steps,
+            )  # fmt: skip
+        lane.resume()
 
     def _note_failure(self, error: torch.OutOfMemoryError) -> None:
         if self._attempt is None or self._probe is None:

@@ -43,7 +43,7 @@ class StepOutput(ModelRunnerOutput):
     """From the worker."""
 
     max_tokens: int = 0  # the largest step that memory allows now
-    ran_out_of_memory: bool = False
+    has_failed: bool = False  # it ran out of memory, or the card gave up waiting for the host
     verdicts: Sequence[Verdict] = ()  # one for each request that decoded
     funds: Funds | None = None
 

@@ -71,7 +71,7 @@ class SyncStrataScheduler(Scheduler):
             self.max_num_scheduled_tokens = min(self._largest_step, output.max_tokens)
             if output.funds:
                 self._budget.update(output.funds)
-            if output.ran_out_of_memory and step.strata_notes.attempt == self._attempt:
+            if output.has_failed and step.strata_notes.attempt == self._attempt:
                 hopeless = self._start_again(step)
             for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
                 if tokens:

@@ -1,6 +1,5 @@
 """A layer of routed experts on the GPU, in the way that suits the size of the step."""
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +11,15 @@ from strata_kernels.fetch import fetch
 from strata_kernels.formats import grid_of
 from strata_kernels.grouping import CPU_LANE, HIT_LANE, MISS_LANE, CpuShare, combine, group_pairs
 from strata_kernels.lookup import Mode
+from strata_kernels.mailbox import Flag
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT as LONG_PAIRS_PER_EXPERT
 from strata_placement.helper_deal import Kind
+from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.host_lane import HostLane
 from strata_vllm.experts.look_ahead import guess_experts
-from strata_vllm.experts.staging import NUM_PARTS
+from strata_vllm.experts.staging import NUM_PARTS, Copy
+from strata_vllm.experts.uploads import Uploads
 from strata_vllm.helping.crew import Crew, Shares
 from strata_vllm.helping.helper import Helper, Step
 from strata_vllm.memory.driver import Driver
@@ -42,9 +44,12 @@ class GpuExperts:
         self.stopwatches = torch.zeros(len(LANES), 2, dtype=torch.int64, device=driver.device)
         self.streamed_bytes, self.streamed_disk_seconds = 0, 0.0
         self.is_warming_up = False  # results are then of no use
+        self.is_patient = False  # the host then waits for the CPU lane too, in the card's place
         self._link_wait, self._cpu_wait, self._disk_wait = self.stopwatches
         self._driver, self._routers = driver, routers
         self._from_disk = cache.store.handle is not None
+        self._has_small_ring = cache.store.most_at_once < cache.store.num_experts
+        self._uploads, self._no_deal = Uploads(driver, cache.store), torch.zeros_like(cache.lookups[0].sources.deal)
         self._cpu = lane if lane and lane.team else None
         if lane and lane.desk:
             lane.desk.open(lane.box.flags, self._disk_wait)
@@ -59,7 +64,7 @@ class GpuExperts:
 
     def __call__(self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if len(x) <= self.max_decode_tokens or layer >= self.cache.num_trunk_layers:
-            return self._decode(layer, (x, ids, weights))
+            return (self._decode_in_turns if self._has_small_ring else self._decode)(layer, (x, ids, weights))
         if ids.numel() < LONG_PAIRS_PER_EXPERT * self.cache.store.num_experts:
             return self._short_prompt(layer, (x, ids, weights))
         return self._long_prompt(layer, (x, ids, weights))
@@ -74,8 +79,29 @@ class GpuExperts:
         """Needs an idle device."""
         self._staging = None
 
+    def forget_unanswered(self) -> None:
+        """After a wait for the host ran out, with every card idle. Helpers may have been filled from stale RAM."""
+        if self._from_disk:
+            self.crew.forget_experts()
+
     def _work(self, layer: int, step: Step) -> ExpertPass:
         return ExpertPass(self.cache.layers[layer].shape, *step[:2], self.cache.lookups[layer].placement.addresses)
+
+    def _decode_in_turns(self, layer: int, step: Step) -> torch.Tensor:
+        """As many tokens at a time as the ring has room for, if all their experts were to miss."""
+        x, ids, weights = step
+        size = (self.cache.store.most_at_once - len(self.crew.helpers)) // ids.shape[1]
+        if size < 1:
+            raise StrataError("The driver pins too little RAM for one token's experts. Close other GPU programs.")
+        if len(x) <= size:
+            return self._decode(layer, step)
+        outs = []
+        for rows in (slice(first, first + size) for first in range(0, len(x), size)):
+            if outs and layer == 0:  # later layers wait anyway
+                self.crew.wait_for_fills()
+            # Copies, since Triton compiles apart for each alignment.
+            outs.append(self._decode(layer, (x[rows], ids[rows].clone(), weights[rows].clone())))
+        return torch.cat(outs)
 
     def _decode(self, layer: int, step: Step) -> torch.Tensor:
         """Capturable: misses are fetched and computed on a second stream, beside the hits and the others' shares."""
@@ -121,16 +147,33 @@ class GpuExperts:
         work = self._work(layer, step)
         lookup, ids, num_experts = self.cache.lookups[layer], work.ids, self.cache.store.num_experts
         num_admitted_tokens = self.cache.num_slots // len(self.cache.layers) // ids.shape[1]
+        if self._has_small_ring:  # the CPU's experts would all have to be in it at once
+            lookup = lookup._replace(sources=lookup.sources._replace(deal=self._no_deal))
         lookup.place(ids, Mode.SHORT_PROMPT, self.hold_staging(), num_admitted_tokens)
-        self._ask_host(layer, step, is_decode=False)
-        stopwatch.start(self._link_wait)
-        fetch(lookup, lookup.placement.fetches)
-        if self._cpu:
-            fetch(lookup, lookup.placement.late_fetches)
-            ids = torch.where(lookup.placement.lanes[ids] == CPU_LANE.value, -1, ids)
-        stopwatch.stop(self._link_wait)
+        if self._has_small_ring:
+            self._upload_misses(layer)
+        else:
+            self._ask_host(layer, step, is_decode=False)
+            stopwatch.start(self._link_wait)
+            fetch(lookup, lookup.placement.fetches)
+            if self._cpu:
+                fetch(lookup, lookup.placement.late_fetches)
+                ids = torch.where(lookup.placement.lanes[ids] == CPU_LANE.value, -1, ids)
+            stopwatch.stop(self._link_wait)
         work.run_range(group_pairs(ids, num_experts, pairs_per_tile=32), range(num_experts))
         return self._combine(layer, work, step, shares)
+
+    def _upload_misses(self, layer: int) -> None:
+        placement, sizes = self.cache.lookups[layer].placement, self.cache.layers[layer].shape.matrix_bytes
+        listed, targets = placement.fetches.cpu().numpy(), placement.addresses.cpu().numpy()
+
+        def list_copies(experts: np.ndarray, sources: np.ndarray) -> list[Copy]:
+            ends = targets[:, experts].ravel().tolist(), sources[:, experts].ravel().tolist()
+            return list(zip(*ends, np.repeat(sizes, len(experts)).tolist(), strict=True))
+
+        stopwatch.start(self._disk_wait)
+        self._uploads.queue(layer, listed[1 : 1 + listed[0]], list_copies)
+        stopwatch.stop(self._disk_wait)
 
     def _ask_host(self, layer: int, step: Step, is_decode: bool, likely: torch.Tensor | None = None) -> None:
         if not self.lane or not (self._cpu or self._from_disk):
@@ -141,7 +184,11 @@ class GpuExperts:
         guesses = None if likely is None else (likely, lookups[layer + 1])
         mailbox.post(box, layer, lookups[layer], step, self._from_disk, guesses, has_x=not is_decode)
         if self._from_disk:
-            mailbox.await_ram(box, lookups[layer], self.cache.store.table[layer, 1], self._disk_wait, is_decode)
+            store = self.cache.store
+            mailbox.wait_on_host(box.flags, Flag.LOCATED, self._disk_wait)
+            mailbox.await_ram(
+                box, lookups[layer], store.table[layer, 1], store.zeros_address, self._disk_wait, is_decode
+            )
 
     def _combine(
         self,
@@ -154,6 +201,11 @@ class GpuExperts:
     ) -> torch.Tensor:
         """Wait for the CPU and the helpers, and sum. A `running` stopwatch is stopped first."""
         lookup, cpu = self.cache.lookups[layer], None
+        if self._cpu and self.is_patient:
+            if running is not None:
+                stopwatch.stop(running)
+            mailbox.wait_on_host(self._cpu.box.flags, Flag.COMPUTED, self._cpu_wait)
+            running = None
         if self._cpu:
             mailbox.await_cpu(self._cpu.box, lookup, self._cpu_wait, running)
             cpu, running = CpuShare(lookup.placement.lanes, lookup.placement.num_on_cpu, self._cpu.box.out), None
@@ -189,13 +241,10 @@ class GpuExperts:
         host, staging = self.cache.layers[layer], self.cache.staging
         experts = np.array(staging.experts_in(part, host), dtype=np.int64)
         experts = experts[self._absent[layer, experts]]
-        if self._from_disk:  # the same part of the last layer passed through the same RAM
-            self._arrived[part].synchronize()
-        start = time.monotonic()
-        addresses = self.cache.store.locate(layer, experts, keep=False)
-        self.streamed_disk_seconds += (time.monotonic() - start) * self._from_disk
         self.streamed_bytes += len(experts) * host.shape.num_bytes
         self._link.wait_stream(self._streams.current_stream())
         with self._streams.stream(self._link):
-            self._driver.upload(staging.copies(host, experts, addresses, self.hold_staging()))
+            self.streamed_disk_seconds += self._uploads.queue(
+                layer, experts, lambda batch, addresses: staging.copies(host, batch, addresses, self.hold_staging())
+            )
             self._arrived[part].record()

@@ -2,18 +2,25 @@
 
 import ctypes
 import os
+import time
 import weakref
 
 import torch
 
 from strata_kernels import native
 from strata_kernels.cpu_team import DTYPES, CpuTeam
-from strata_kernels.mailbox import EXPECTED, NUM_FLAGS, PATIENCE_SECONDS, Flag, Mailbox
+from strata_kernels.mailbox import EXPECTED, NUM_FLAGS, POLL_SECONDS, Flag, Mailbox
 from strata_kernels.native.structures import CpuBatch, MailboxLayout
 from strata_kernels.row_desk import RowDesk
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.store import ExpertStore, read_error
 from strata_vllm.memory.host import HostMemory
+
+_PARTS: dict[int, str] = {Flag.LOCATED: "the disk", Flag.COMPUTED: "the CPU lane", Flag.ROWS_READ: "the n-gram table"}
+
+
+class WaitRanOut(Exception):
+    """The card has stopped waiting for the host, so what it has computed since is wrong."""
 
 
 class HostLane:
@@ -67,9 +74,25 @@ class HostLane:
                 f"The n-gram table could not be read from {self.desk.reader.path} ({os.strerror(error)}). Check the "
                 "file and its disk, and start again."
             )
-        if flag := self._flags[Flag.GAVE_UP_ON]:
-            lane = "CPU" if flag == Flag.COMPUTED else "disk"
-            raise StrataError(f"The GPU waited {PATIENCE_SECONDS} s for the {lane} lane. Check what else is using it.")
+        if late := self.late_part:
+            raise WaitRanOut(f"the card stopped waiting for {late}")
+
+    @property
+    def late_part(self) -> str | None:
+        """What the card has given up on, if anything."""
+        return _PARTS.get(int(self._flags[Flag.GAVE_UP_ON]))
+
+    def wait_until_idle(self) -> None:
+        """With the device idle. The lane's thread may still be at a request that the card gave up on."""
+        flags = self._flags
+        while flags[Flag.COMPUTED] != flags[Flag.POSTED] or flags[Flag.ROWS_READ] != flags[Flag.ROWS_POSTED]:
+            self.wake()
+            time.sleep(POLL_SECONDS)
+
+    def resume(self) -> None:
+        """With the device idle, and once nothing that it computed since it gave up can be used any more."""
+        self.wait_until_idle()
+        self._flags[Flag.GAVE_UP_ON] = 0
 
 
 def _stop(clerk: int, memory_in_use: object) -> None:

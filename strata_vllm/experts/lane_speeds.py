@@ -19,7 +19,7 @@ SHORTEST_SECONDS = 1e-6  # the step of a card's clock
 
 def measure_lanes(driver: Driver, store: ExpertStore, team: CpuTeam, layer: int) -> LaneSpeeds:
     shape, device = store.layers[layer].shape, driver.device
-    experts = np.arange(min(store.num_experts, REPEATS * (FEW + 1) + NUM_FETCHED))
+    experts = np.arange(min(store.most_at_once, REPEATS * (FEW + 1) + NUM_FETCHED))
     addresses, fetched = store.locate(layer, experts, keep=False), experts[-NUM_FETCHED:].tolist()
     target = torch.empty(max(shape.matrix_bytes), dtype=torch.uint8, device=device)
     sources = store.table[layer, 1].to(device, copy=True)

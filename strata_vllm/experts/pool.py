@@ -80,13 +80,9 @@ class SlotPool:
         empty = empty[: len(keys)]
         positions, experts = np.divmod(keys, self._store.num_experts)
         for position, layer in enumerate(self.layers):
-            ours = positions == position
-            sources = self._store.locate(layer, experts[ours], keep=False)[:, experts[ours]]
-            targets = self.range.address + empty[ours] * self.demand.slot_bytes
-            for addresses, size in zip(sources, self._store.layers[layer].shape.matrix_bytes, strict=True):
-                self._driver.upload([(*pair, size) for pair in zip(targets.tolist(), addresses.tolist(), strict=True)])
-                targets += size
-            self._driver.synchronize()  # the next layer may pass through the same RAM
+            ours, most = np.flatnonzero(positions == position), self._store.most_at_once
+            for first in range(0, len(ours), most):
+                self._load(layer, experts[ours[first : first + most]], empty[ours[first : first + most]])
         key_in[empty], ranks[empty] = keys, first_ranks[keys]
         self._write(key_in, ranks)
 
@@ -102,6 +98,14 @@ class SlotPool:
             addresses = self._store.locate(layer, np.array([expert]), keep=False)[:, expert].tolist()
             expected = b"".join(map(ctypes.string_at, addresses, self._store.layers[layer].shape.matrix_bytes))
             assert self._slots[slot].cpu().numpy().tobytes() == expected, f"slot {slot}"
+
+    def _load(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
+        sources = self._store.locate(layer, experts, keep=False)[:, experts]
+        targets = self.range.address + slots * self.demand.slot_bytes
+        for addresses, size in zip(sources, self._store.layers[layer].shape.matrix_bytes, strict=True):
+            self._driver.upload([(*pair, size) for pair in zip(targets.tolist(), addresses.tolist(), strict=True)])
+            targets += size
+        self._driver.synchronize()  # the next experts may pass through the same RAM
 
     def _set_num_slots(self, num_slots: int) -> None:
         self.num_slots = num_slots

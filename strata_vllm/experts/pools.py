@@ -55,11 +55,14 @@ class Pools:
                 pool.shrink(num_slots)
         self._note_size()
 
-    def grow_to(self, num_bytes: int) -> None:
-        for pool, num_slots in zip(self.pools, self._slots_within(num_bytes), strict=True):
+    def grow_to(self, num_bytes: int) -> bool:
+        """Whether the card gave every page."""
+        wanted = list(zip(self.pools, self._slots_within(num_bytes), strict=True))
+        for pool, num_slots in wanted:
             if num_slots > pool.num_slots:
                 self._grow(pool, num_slots)
         self._note_size()
+        return all(pool.num_slots >= num_slots for pool, num_slots in wanted)
 
     def _grow(self, pool: SlotPool, num_slots: int) -> None:
         pool.grow(num_slots)

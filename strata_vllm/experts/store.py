@@ -17,18 +17,25 @@ from strata_vllm.experts.host import HostExperts
 from strata_vllm.memory.host import HostBytes, HostMemory, RamRefused
 
 _BLOCK, _CHUNK_BYTES = 4096, 256 * MIB
+SMALLEST_RING = 16  # a token's experts, and one for each helper
 
 
 class ExpertStore:
     """RAM holds every expert. VRAM only ever has copies, so eviction writes nothing back."""
 
     handle: int | None = None  # of the C layer's cache, if there is one
+    zeros_address = 0  # of a matrix of zeros, for the device, if there is such a cache
 
     def __init__(self, layers: Sequence[HostExperts], host: HostMemory) -> None:
+        host.release_margin()
+        self._make_table(layers, host)
+
+    def _make_table(self, layers: Sequence[HostExperts], host: HostMemory) -> None:
         self.layers, self.num_experts = layers, layers[0].num_experts
         if any(layer.num_experts != self.num_experts for layer in layers):
             raise StrataError("This model's layers have different numbers of experts, which Strata does not support.")
         self.num_resident = len(layers) * self.num_experts
+        self.most_at_once = self.num_experts  # that `locate` can be asked for
         # [layer, host or device, matrix, expert]
         self.table = host.allocate(8 * 6 * self.num_resident).data.view(torch.int64).view(len(layers), 2, 3, -1)
         self.addresses = self.table.numpy()
@@ -43,7 +50,7 @@ class ExpertStore:
     def locate(self, layer: int, experts: np.ndarray, keep: bool = True) -> np.ndarray:
         """The layer's host addresses, [3, experts]. Those of `experts` hold until the next call that may `keep`.
 
-        An expert that is not kept passes through a buffer of its own number, which the next layer's also uses.
+        An expert that is not kept passes through a ring. It is there until `most_at_once` more have been located.
         """
         return self.addresses[layer, 0]
 
@@ -58,25 +65,27 @@ class BudgetedStore(ExpertStore):
     """RAM holds the experts that were last asked for. If pinning stops short of the budget, it makes do."""
 
     def __init__(self, layers: Sequence[HostExperts], host: HostMemory, budget: int, may_cache: bool = False) -> None:
-        """With `may_cache`, RAM is plentiful and only pinning is limited, so reads go through the page cache."""
-        super().__init__(layers, host)
+        """With `may_cache`, the budget is the driver's limit on pinning. Reads then go through the page cache."""
+        self._make_table(layers, host)
         if any((layer.paths == None).any() for layer in layers):  # noqa: E711
             raise StrataError(
                 "The experts do not fit in RAM, and cannot be read from this checkpoint as they are used: it stores "
                 "them transposed or in another type than --dtype. Use a GGUF of the model."
             )
-        self._host, self._chunks = host, list[HostBytes]()
+        self._host, self._chunks, self._was_refused = host, list[HostBytes](), False
         slot_bytes = [
             sum(-(-size // _BLOCK) * _BLOCK + _BLOCK for size in layer.shape.matrix_bytes) for layer in layers
         ]
-        spill = self._carve(max(slot_bytes), self.num_experts)
-        if len(spill) < self.num_experts:
-            raise StrataError(
-                f"The driver would not pin {format_size(max(slot_bytes) * self.num_experts)} of RAM, which one layer's "
-                "experts need. Free some RAM or, under WSL2, give it more in .wslconfig."
-            )
-        share = min(1.0, max(0, budget - len(spill) * max(slot_bytes)) / (sum(slot_bytes) * self.num_experts))
+        zeros = host.allocate(max(max(layer.shape.matrix_bytes) for layer in layers) + _BLOCK)
+        self._chunks.append(zeros)
+        self.zeros_address = zeros.device_address
+        self.addresses[:, 0], self.addresses[:, 1] = zeros.data.data_ptr(), zeros.device_address
+        ring, budget = self._carve_ring(max(slot_bytes), budget, is_pinning_limited=may_cache)
+        self.most_at_once = len(ring)
+        share = min(1.0, max(0, budget - len(ring) * max(slot_bytes)) / (sum(slot_bytes) * self.num_experts))
         pools = self._carve_pools({size: int(share * self.num_experts * slot_bytes.count(size)) for size in slot_bytes})
+        host.release_margin()
+        may_cache |= self._was_refused
         bounds = np.cumsum([0, *map(len, pools.values())])
         self._pool_of = np.array([list(pools).index(size) for size in slot_bytes])
         self._pool_sizes, self.num_resident = np.diff(bounds), int(bounds[-1])
@@ -88,11 +97,11 @@ class BudgetedStore(ExpertStore):
             offsets,
             np.array([layer.shape.matrix_bytes for layer in layers]),
             np.stack([bounds[self._pool_of], bounds[self._pool_of + 1]], axis=1),
-            np.array([slot for slots in (*pools.values(), spill) for slot in slots]),
+            np.array([slot for slots in (*pools.values(), ring) for slot in slots]),
         )
         self._layout = RamLayout(
             len(layers), self.num_experts, is_direct, not (is_direct or may_cache),
-            *(array.ctypes.data for array in self._arrays), self.num_resident, self.addresses.ctypes.data,
+            *(array.ctypes.data for array in self._arrays), self.num_resident, len(ring), self.addresses.ctypes.data,
         )  # fmt: skip
         self.handle = native.library().strata_ram_start(ctypes.byref(self._layout))
         if not self.handle:
@@ -122,6 +131,23 @@ class BudgetedStore(ExpertStore):
         ids = np.ascontiguousarray(experts, np.int32)
         native.library().strata_ram_expect(self.handle, layer, ids.ctypes.data, len(ids))
 
+    def _carve_ring(self, slot_bytes: int, budget: int, is_pinning_limited: bool) -> tuple[list[tuple[int, int]], int]:
+        """For a whole layer, unless the driver will not pin that much. Returns the slots, and the budget that holds."""
+        whole = slot_bytes * self.num_experts
+        if (budget >= whole or not is_pinning_limited) and (ring := self._carve(slot_bytes, self.num_experts)):
+            return ring, budget
+        least, pinnable = min(SMALLEST_RING, self.num_experts), self._host.pinnable(whole) * 7 // 8
+        budget = min(budget, pinnable)
+        if ring := self._carve(slot_bytes, max(least, budget * 7 // 8 // slot_bytes)):  # the pools' part reads ahead
+            return ring, budget
+        self._host.release_margin()
+        if ring := self._carve(slot_bytes, least):
+            return ring, 0
+        raise StrataError(
+            f"The driver would not pin {format_size(slot_bytes * least)} of RAM, the least that experts can pass "
+            "through. Close other programs that use the GPU or, under WSL2, raise `memory` in .wslconfig."
+        )
+
     def _carve_pools(self, wanted: dict[int, int]) -> dict[int, list[tuple[int, int]]]:
         """In rounds, so that if pinning stops, every pool is short by a like share."""
         pools: dict[int, list[tuple[int, int]]] = {size: [] for size in wanted}
@@ -136,8 +162,10 @@ class BudgetedStore(ExpertStore):
     def _carve(self, slot_bytes: int, count: int) -> list[tuple[int, int]]:
         """The host and device addresses of `count` slots, or of none."""
         try:
-            self._chunks += [self._host.allocate(slot_bytes * count)] if count else []
+            with self._host.for_weights():
+                self._chunks += [self._host.allocate(slot_bytes * count)] if count else []
         except RamRefused:
+            self._was_refused = True
             return []
         offsets = range(0, slot_bytes * count, slot_bytes)
         return [(self._chunks[-1].data.data_ptr() + at, self._chunks[-1].device_address + at) for at in offsets]

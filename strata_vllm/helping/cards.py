@@ -16,7 +16,7 @@ from strata_vllm.helping.speeds import measure_helper
 from strata_vllm.helping.workbench import Sizes
 from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.gauge import Gauge
-from strata_vllm.memory.host import HostMemory
+from strata_vllm.memory.host import LEAST_MARGIN, HostMemory
 from strata_vllm.options.assignment import AssignedCard
 
 logger = init_logger(f"vllm.{__name__}")
@@ -56,6 +56,9 @@ class HelperCards:
             own_dtype = dtype if assigned.card.capability >= OLDEST_WITH_BFLOAT16 else torch.float16
             driver = open_driver(assigned.device_index)
             stage_driver.enter_thread()  # opening a driver makes its device current
+            wanted = sizes.max_tokens * cache.layers[0].shape.hidden * (dtype.itemsize + 4) + 2 * LEAST_MARGIN
+            if host.pinnable(wanted) < wanted:  # longer chunks then do without the helper
+                sizes = sizes._replace(max_tokens=sizes.piece_tokens)
             try:
                 helper = Helper(driver, cache, host, own_dtype, sizes)
             except torch.OutOfMemoryError as error:

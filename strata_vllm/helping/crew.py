@@ -76,6 +76,13 @@ class Crew:
             self._streams.current_stream().wait_stream(helper.stream)
 
     @torch.inference_mode()
+    def forget_experts(self) -> None:
+        """With every card idle."""
+        for helper in self.helpers:
+            for layer in range(len(helper.shapes)):
+                helper.cache.forget(layer)
+
+    @torch.inference_mode()
     def forget_partial_step(self) -> None:
         """After a forward pass that raised, and with the stage's device idle."""
         for helper in self.helpers:

@@ -69,7 +69,7 @@ class _Trial:
         store = helper.stage.store
         self.shape, self._helper, self._stage, self._dtype = helper.shapes[layer], helper, stage_driver, dtype
         self._streams = torch.get_device_module(stage_driver.device)
-        self._count, self._num_experts = min(NUM_SAMPLES, store.num_experts), store.num_experts
+        self._count, self._num_experts = min(NUM_SAMPLES, store.most_at_once), store.num_experts
         self._sources = store.locate(layer, np.arange(self._count), keep=False)[:, : self._count]
         self._offsets = np.cumsum([0, *self.shape.matrix_bytes[:2]])[:, None]
         self._offsets = self._offsets + np.arange(self._count) * self.shape.num_bytes

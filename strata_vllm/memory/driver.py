@@ -1,26 +1,42 @@
 """The CUDA driver calls that torch lacks: virtual memory, pinning in place, and copies between bare addresses."""
 
 import ctypes
+import math
+import time
 from contextlib import AbstractContextManager
 
 import torch
-from vllm.utils.extensible_tensor import granule_size, uint8_tensor_from_ptr
-from vllm.utils.vmm_driver import get_vmm_driver
+from vllm.utils.extensible_tensor import uint8_tensor_from_ptr
+from vllm.utils.vmm_driver import CudaVmmDriver
 
 _PORTABLE_AND_MAPPED, _READ_ONLY = 0x3, 0x8
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+_SMALLEST_GRANULE = 2 << 20
+_RETRY_SECONDS = (0.005, 0.05)
 
 
 class PinningRefused(RuntimeError):
     pass
 
 
+class _VirtualMemory(CudaVmmDriver):
+    def supports_gpudirect_rdma_with_vmm(self, device_index: int) -> bool:
+        """No page is ever sent by RDMA. Under WSL2, RTX A-series cards claim it and then cannot map such pages."""
+        return False
+
+    def _check(self, result: int) -> None:
+        if result in (_OUT_OF_MEMORY, _NOT_READY):  # WSL2's word for a full card
+            raise torch.OutOfMemoryError(f"No VRAM is left for a page ({self.error_string(result)})")
+        super()._check(result)
+
+
 class Driver:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._vmm = get_vmm_driver()
+        self._vmm = _VirtualMemory()
         self.enter_thread()
-        self.granule = granule_size(device.index)
+        self.granule = math.lcm(_SMALLEST_GRANULE, self._vmm.granularity(device.index))
         self._cuda = ctypes.CDLL("libcuda.so.1")
         self._cuda.cuMemHostRegister_v2.argtypes = (_POINTER, _SIZE, ctypes.c_uint)
         self._cuda.cuMemHostGetDevicePointer_v2.argtypes = (_POINTER, _POINTER, ctypes.c_uint)
@@ -44,19 +60,22 @@ class Driver:
         return uint8_tensor_from_ptr(address, num_bytes, self.device.index)
 
     def create_page(self, num_bytes: int) -> int:
-        try:
-            return self._vmm.create(num_bytes, self.device.index)
-        except RuntimeError as error:
-            if "out of memory" not in str(error):
-                raise
-            raise torch.OutOfMemoryError(f"No VRAM is left for a page of {num_bytes} bytes") from error
+        return self._vmm.create(num_bytes, self.device.index)
 
     def release_page(self, page: int) -> None:
         self._vmm.release(page)
 
     def map(self, address: int, num_bytes: int, page: int) -> None:
+        """Under WSL2 a page gets its memory only now, so this too may run out. The address is then left unmapped."""
         self._vmm.map(address, num_bytes, page)
-        self._vmm.set_access(address, num_bytes, self.device.index)
+        for seconds in (*_RETRY_SECONDS, None):  # Windows may still be moving other programs' pages out
+            try:
+                return self._vmm.set_access(address, num_bytes, self.device.index)
+            except torch.OutOfMemoryError:
+                if seconds is None:
+                    self.unmap(address, num_bytes)
+                    raise
+                time.sleep(seconds)
 
     def unmap(self, address: int, num_bytes: int) -> None:
         self._vmm.unmap(address, num_bytes)

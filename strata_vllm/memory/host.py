@@ -4,17 +4,22 @@ import mmap
 import os
 import warnings
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from vllm.logger import init_logger
 
-from strata_placement.sizes import format_size
+from strata_placement.sizes import MIB, format_size
 from strata_vllm.errors import StrataError
 from strata_vllm.memory.driver import Driver, PinningRefused
 
 logger = init_logger(f"vllm.{__name__}")
+
+LEAST_MARGIN = 32 * MIB  # for the small buffers that torch pins while the server runs
+_NUM_PIECES = 16
 
 
 class RamRefused(StrataError):
@@ -35,13 +40,37 @@ class HostMemory:
         self._pins_files = True
         self.num_bytes = 0
         self.was_refused = False
+        self._margin: list[mmap.mmap] = []
+        self._spares_margin = False
+
+    def keep_margin(self, num_bytes: int) -> None:
+        """Keep this much from the weights. No call reports the driver's limit, so the way to keep it is to pin it."""
+        self._margin = self._pin_pieces(num_bytes)
+
+    def release_margin(self) -> None:
+        """Once the weights have all that they will get."""
+        self._margin = []
+
+    @contextmanager
+    def for_weights(self) -> Iterator[None]:
+        """They can do without being pinned. Whatever else is refused takes from the margin."""
+        self._spares_margin = True
+        try:
+            yield
+        finally:
+            self._spares_margin = False
+
+    def pinnable(self, most: int) -> int:
+        """How much more the driver would pin now, up to `most`."""
+        return min(most, sum(map(len, self._pin_pieces(most)))) if self._driver else most
 
     def allocate(self, num_bytes: int) -> HostBytes:
-        memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
-        memory.madvise(mmap.MADV_HUGEPAGE)  # pins several times faster
-        memory.madvise(mmap.MADV_DONTFORK)
+        while self._margin and not self._spares_margin:
+            with suppress(PinningRefused):
+                return self._hold(_new_memory(num_bytes), 0, read_only=False)
+            self._margin.pop()
         try:
-            return self._hold(memory, 0, read_only=False)
+            return self._hold(_new_memory(num_bytes), 0, read_only=False)
         except PinningRefused as error:
             self.was_refused = True
             raise RamRefused(
@@ -76,14 +105,25 @@ class HostMemory:
 
     def share(self, file: int, num_bytes: int) -> torch.Tensor:
         """Memory that another process maps too. It serves for copies even if the driver will not pin it."""
-        memory = mmap.mmap(file, num_bytes)
-        try:
-            return self._hold(memory, 0, read_only=False).data
-        except PinningRefused as error:
-            logger.warning(
-                "Stages hand over more slowly, since the driver does not pin shared memory (%s).", str(error)
-            )
-            return torch.frombuffer(memory, dtype=torch.uint8)
+        with suppress(PinningRefused):
+            shared = self._hold(mmap.mmap(file, num_bytes), 0, read_only=False)
+            if self.pinnable(LEAST_MARGIN) == LEAST_MARGIN:
+                return shared.data
+        logger.warning("Stages hand over more slowly, since the driver does not pin their shared memory.")
+        return torch.frombuffer(mmap.mmap(file, num_bytes), dtype=torch.uint8)
+
+    def _pin_pieces(self, most: int) -> list[mmap.mmap]:
+        """They are outside the accounts, and pinned for as long as they are kept."""
+        pieces: list[mmap.mmap] = []
+        size = -(-most // (_NUM_PIECES * mmap.PAGESIZE)) * mmap.PAGESIZE
+        with suppress(PinningRefused):
+            while self._driver and len(pieces) * size < most:
+                memory = _new_memory(size)
+                address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+                self._driver.pin(address, size, False)
+                weakref.finalize(memory, self._driver.unpin, address).atexit = False
+                pieces.append(memory)
+        return pieces
 
     def _hold(self, memory: mmap.mmap, skip: int, read_only: bool) -> HostBytes:
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
@@ -98,3 +138,10 @@ class HostMemory:
         self.num_bytes -= num_bytes
         if self._driver:
             self._driver.unpin(address)
+
+
+def _new_memory(num_bytes: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)  # pins several times faster
+    memory.madvise(mmap.MADV_DONTFORK)
+    return memory

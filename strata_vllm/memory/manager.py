@@ -28,6 +28,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 WARNING_SECONDS = 60.0  # between two warnings that a card is low
 CAUTION_SECONDS = 10.0  # after running out of memory, for which more is kept free
+LONGEST_DOUBT_SECONDS = 600.0  # for which memory that the card keeps refusing is not asked for again
 
 
 class LowWarning:
@@ -75,6 +76,7 @@ class VramManager:
         self._logprob_bytes = self._caution_bytes = 0
         self._had_prompt = False
         self._cautious_until, self._warning = 0.0, LowWarning(gauge.card)
+        self._unusable_bytes, self._doubtful_until, self._doubt_seconds = 0, 0.0, CAUTION_SECONDS
         gauge.own_bytes = self._own_bytes
 
     def open(self, ranking: np.ndarray | None = None) -> None:
@@ -158,7 +160,24 @@ class VramManager:
     def _rebalance(self) -> int:
         """Move pages to where they are wanted now. Returns how many the cache gave up."""
         self._driver.synchronize()
-        before, wanted = self._cache.num_bytes, self._wanted_pages()
+        if self._experts.lane:  # filling slots reads through the same RAM
+            self._experts.lane.wait_until_idle()
+        before = self._cache.num_bytes
+        if not self._move_pages(insists=False):
+            self._doubt_free_memory()
+            self._move_pages(insists=True)
+        if self.gauge.cap is not None:  # an underestimate may eat into the reserve, but never passes the cap
+            self._driver.limit_torch(self._driver.torch_bytes() + self.gauge.cap - self.gauge.held_bytes() - PAGE_BYTES)
+        return max(0, before - self._cache.num_bytes) // PAGE_BYTES
+
+    def _doubt_free_memory(self) -> None:
+        """Under WSL2, NVML may show gigabytes free on a card that gives no more."""
+        self._unusable_bytes, self._doubtful_until = self.gauge.free_bytes(), time.monotonic() + self._doubt_seconds
+        self._doubt_seconds = min(2 * self._doubt_seconds, LONGEST_DOUBT_SECONDS)
+
+    def _move_pages(self, insists: bool) -> bool:
+        """Whether the card gave every page. If it `insists`, only the cache may go without."""
+        wanted = self._wanted_pages()
         for pages, kept in wanted:
             pages.keep_only(kept)
         growth = sum(len(kept - pages.backed) * pages.page_bytes for pages, kept in wanted)
@@ -171,12 +190,14 @@ class VramManager:
                 raise torch.OutOfMemoryError(f"{self.lent_tokens} tokens need {format_size(self.lent_bytes)}")
         for_cache = max(0, lendable - self.lent_bytes) if self.is_open else 0
         self._cache.shrink_to(for_cache)
-        for pages, kept in wanted:
-            pages.back(kept)
-        self._cache.grow_to(for_cache)
-        if self.gauge.cap is not None:  # an underestimate may eat into the reserve, but never passes the cap
-            self._driver.limit_torch(self._driver.torch_bytes() + self.gauge.cap - self.gauge.held_bytes() - PAGE_BYTES)
-        return max(0, before - self._cache.num_bytes) // PAGE_BYTES
+        try:
+            for pages, kept in wanted:
+                pages.back(kept)
+        except torch.OutOfMemoryError:
+            if insists:
+                raise
+            return False
+        return self._cache.grow_to(for_cache)
 
     def _loan(self, lendable: int) -> int:
         if self.lent_tokens <= self._experts.max_decode_tokens:
@@ -189,6 +210,7 @@ class VramManager:
         """What the cache would have with no prompt running."""
         spent = max(0, self._driver.torch_bytes() - self._torch_at_rest)
         caution = self._caution_bytes if time.monotonic() < self._cautious_until else 0
+        caution += self._unusable_bytes if time.monotonic() < self._doubtful_until else 0
         returnable = min(spent, SLACK_BYTES + self.lent_bytes)
         return self._cache.num_bytes + free + returnable - self.reserve - SLACK_BYTES - caution
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Set
 
+import torch
+
 from strata_vllm.memory.driver import Driver
 
 
@@ -42,20 +44,14 @@ class PagedRange:
     def keep_only(self, wanted: Set[int]) -> None:
         for index in self.backed - wanted:
             self._unmap(index)
-            self._driver.release_page(self._pages.pop(index))
-            if self._scratch is not None:
-                self._map(index, self._scratch)
+            self._release(index, self._pages.pop(index))
 
     def back(self, wanted: Set[int]) -> None:
         """Give these pages memory, lowest first. On OutOfMemoryError, those done so far keep it."""
         added = []
         try:
             for index in sorted(wanted - self.backed):
-                page = self._driver.create_page(self.page_bytes)
-                if self._scratch is not None:
-                    self._unmap(index)
-                self._map(index, page)
-                self._pages[index] = page
+                self._add(index)
                 added.append(index)
         finally:
             if self._scratch is not None:  # vLLM's kernels count on buffers that start as zeros
@@ -64,6 +60,22 @@ class PagedRange:
     def zero(self, indices: Iterable[int]) -> None:
         for index in indices:
             self._bytes[index * self.page_bytes :][: self.page_bytes].zero_()
+
+    def _add(self, index: int) -> None:
+        page = self._driver.create_page(self.page_bytes)
+        if self._scratch is not None:
+            self._unmap(index)
+        try:
+            self._map(index, page)
+        except torch.OutOfMemoryError:
+            self._release(index, page)
+            raise
+        self._pages[index] = page
+
+    def _release(self, index: int, page: int) -> None:
+        self._driver.release_page(page)
+        if self._scratch is not None:
+            self._map(index, self._scratch)
 
     def _map(self, index: int, page: int) -> None:
         self._driver.map(self.address + index * self.page_bytes, self.page_bytes, page)

@@ -25,7 +25,7 @@ MapShared = Callable[[int, int], torch.Tensor]  # from a file descriptor and a s
 
 class Note(NamedTuple):
     num_rows: int
-    has_failed: bool  # the step ran out of memory somewhere, so there are no tensors
+    has_failed: bool  # somewhere, so the tensors are of no use
     max_tokens: int  # the largest step that memory allows now, on the sender and the stages before it
 
 

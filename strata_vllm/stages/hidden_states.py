@@ -8,11 +8,12 @@ from vllm.distributed.pp_transport import PPTransport, RowSpec, check_intermedia
 from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu_worker import AsyncIntermediateTensors
 
+from strata_vllm.experts.host_lane import WaitRanOut
 from strata_vllm.stages.channel import Note, Receiver, Sender
 
 
 class FailedUpstream(Exception):
-    """An earlier stage ran out of memory in this step."""
+    """This step has failed on an earlier stage."""
 
 
 class HiddenStates(PPTransport):
@@ -52,7 +53,10 @@ class HiddenStates(PPTransport):
         if self.outbound:
             outputs, self._outputs = self._outputs, []
             self.outbound.write(outputs)
-            check()
+            try:
+                check()
+            except WaitRanOut:
+                has_failed = True
             self.outbound.post(Note(self._num_tokens, has_failed, max_tokens))
         return max_tokens
 

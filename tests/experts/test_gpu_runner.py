@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from benchmarks.eviction import policies
-from strata_kernels import mailbox
 from strata_kernels.cpu_team import CpuTeam
 from strata_kernels.fetch import fetch
 from strata_kernels.grouping import CPU_LANE
@@ -174,18 +173,6 @@ def test_a_read_error_inside_a_step_is_reported(device, tmp_path):
     runner(0, *(tensor.to(device) for tensor in random_step(runner.originals[0], 1, TOP_K))).cpu()
 
     with pytest.raises(StrataError, match=r"could not be read from .*experts"):
-        runner.lane.check()
-
-
-@pytest.mark.gpu
-def test_a_wait_for_the_host_is_bounded(device, monkeypatch):
-    monkeypatch.setattr(mailbox, "PATIENCE_SECONDS", 0)
-    runner = make_runner(device, 0, [("F16",) * 3], share=1)
-    monkeypatch.setattr(mailbox, "post", lambda *args, **kwargs: None)
-
-    runner(0, *(tensor.to(device) for tensor in random_step(runner.originals[0], 1, TOP_K))).cpu()
-
-    with pytest.raises(StrataError, match="for the CPU lane"):
         runner.lane.check()
 
 

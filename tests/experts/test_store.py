@@ -3,31 +3,15 @@ import ctypes
 import numpy as np
 
 from strata_vllm.experts.store import BudgetedStore
-from strata_vllm.memory.driver import PinningRefused
 from strata_vllm.memory.host import HostMemory
 from tests.support.experts import on_disk, random_layer
-
-
-class StingyDriver:
-    """Pins only so much, like the driver under WSL2."""
-
-    def __init__(self, limit):
-        self.left = limit
-
-    def pin(self, address, num_bytes, read_only):
-        if num_bytes > self.left:
-            raise PinningRefused("out of memory")
-        self.left -= num_bytes
-        return address
-
-    def unpin(self, address):
-        pass
+from tests.support.host_driver import HostDriver, limit_pinning
 
 
 def test_when_pinning_stops_short_the_rest_comes_from_disk(tmp_path, monkeypatch):
     monkeypatch.setattr("strata_vllm.experts.store._CHUNK_BYTES", 100_000)
     layers = [random_layer(HostMemory(None), 8, seed=seed) for seed in range(4)]
-    host = HostMemory(StingyDriver(550_000))
+    host = HostMemory(limit_pinning(HostDriver(), 550_000))
 
     store = BudgetedStore(on_disk(layers, tmp_path / "experts"), host, budget=1 << 30)
 

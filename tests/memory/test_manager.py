@@ -167,3 +167,17 @@ def test_large_blocks_move_in_large_pages(block_mib, page_mib):
 
     assert kv.range.page_bytes == page_mib * MIB
     assert (blocks[3] == 3).all() and (blocks[7] == 7).all()
+
+
+def test_memory_that_nvml_shows_and_the_card_refuses_is_not_counted_on():
+    rig = make_card(capacity=GIB - 128 * MIB)
+    rig.card.others_bytes = -GIB
+    rig.memory.open()
+    full = rig.cache.num_bytes
+    assert 0 < full <= rig.driver.capacity - RESERVE
+
+    rig.memory.kv.use(range(1, 65))
+    rig.memory.prepare(1, False, 0)
+    rig.memory.guard()
+
+    assert rig.cache.num_bytes == full - 64 * BLOCK

@@ -28,6 +28,7 @@ def rig(tmp_path_factory):
     else:
         flags = ["--worker-cls", "tests.support.simulated_card.SimulatedWorker"]
     flags += ["--max-model-len", "256", "--strata-cache", "1MiB", "--strata-cpu-threads", "1"]
+    flags += ["--strata-cpu-share", "0.5"]
     with serving(model.gguf, folder, *flags, env={"FAULTS": str(folder)}) as (server, endpoint):
 
         def check(cases=model.reference[:1]):
@@ -63,6 +64,14 @@ def test_running_out_of_memory_between_layers_changes_no_answer(rig, fault):
     assert not (rig.folder / fault).exists()
     wait_until(lambda: metric(rig.server.url, "strata_out_of_memory_total") == before + 2)
     assert f"{CARD}" in next(line for line in rig.log().splitlines() if "ran out of memory" in line)
+
+
+def test_a_host_that_is_too_late_for_the_card_changes_no_answer(rig):
+    (rig.folder / "late-host-0").write_text("1")
+
+    rig.check()
+
+    assert f"{CARD}" in next(line for line in rig.log().splitlines() if "waited 1.5 s for the CPU lane" in line)
 
 
 @pytest.mark.slow

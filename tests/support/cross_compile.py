@@ -76,7 +76,7 @@ def launch_untyped_kernels(dtype):
     box = mailbox.Mailbox(longs, ids, ids, ids, floats, x, floats)
     mailbox.post(box, 0, layer, (x, ids, floats), from_disk=False)
     mailbox.post(box, 0, layer, (x, ids, floats), from_disk=True, guesses=(longs, layer))
-    mailbox.await_ram(box, layer, longs, longs, in_place=True)
+    mailbox.await_ram(box, layer, longs, 1 << 40, longs, in_place=True)
     mailbox.await_cpu(box, layer, longs, longs)
     desk = RowDesk(RowReader(Path(__file__), 0, 1, 1), longs, longs)
     desk.open(longs, longs)

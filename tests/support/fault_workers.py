@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support.stalled_lane import stall_while
+
 
 def faults():
     return Path(os.environ["FAULTS"])
@@ -40,7 +42,18 @@ class CrowdedCard:
             return self._card.free_bytes()
 
 
-class Faulty:
+class LateHost:
+    """On request, the lane's thread stops before a step of decoding, until the card has given up on it."""
+
+    def execute_model(self, step):
+        is_decode = 0 < step.total_num_scheduled_tokens <= 4 and not step.scheduled_new_reqs
+        if is_decode and not self.experts.is_patient and take(f"late-host-{self.rank}"):
+            lane = self.experts.lane
+            stall_while(lane, lambda: not lane.late_part)
+        return super().execute_model(step)
+
+
+class Faulty(LateHost):
     """Faults strike in the third layer's experts, when earlier layers have already advanced their state."""
 
     def _expert_runner(self):

@@ -10,6 +10,8 @@ import os
 
 import torch
 
+from strata_vllm.memory.driver import Driver, PinningRefused
+
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
@@ -80,11 +82,25 @@ class HostDriver:
 
 
 def driver_for(device):
-    if device.type == "cpu":
-        return HostDriver()
-    from strata_vllm.memory.driver import Driver
+    return HostDriver() if device.type == "cpu" else Driver(device)
 
-    return Driver(device)
+
+def limit_pinning(driver, limit):
+    """Make it pin only so much, like the driver under WSL2. `driver.pinned` then has the sizes by address."""
+    pin, unpin, driver.pinned = driver.pin, driver.unpin, {}
+
+    def pin_within(address, num_bytes, read_only):
+        if sum(driver.pinned.values()) + num_bytes > limit:
+            raise PinningRefused("out of memory")
+        mapped, driver.pinned[address] = pin(address, num_bytes, read_only), num_bytes
+        return mapped
+
+    def release(address):
+        del driver.pinned[address]
+        unpin(address)
+
+    driver.pin, driver.unpin = pin_within, release
+    return driver
 
 
 class PretendCard:

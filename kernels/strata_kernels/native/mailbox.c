@@ -3,9 +3,11 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { POSTED = 0, LAYER = 1, NUM_TOKENS = 2, TOP_K = 3, HAS_CPU_WORK = 4, NUM_EXPECTED = 5 };
 enum { ROWS_POSTED = 6, NUM_ROWS = 7, LOCATED = 8, ROWS_READ = 9, COMPUTED = 16, ERROR = 24, ROWS_ERROR = 25 };
+enum { GAVE_UP_ON = 32, MOST_EXPECTED = 128 };
 enum { SPIN_NS = 200000000, LONGEST_DOZE_NS = 100000000, DOZE_DIVISOR = 256, TEAM_AWAKE_NS = 100000000 };
 
 struct mailbox {
@@ -29,31 +31,38 @@ struct clerk {
     pthread_t thread;
 };
 
+// A GPU that has given up waiting overwrites the request with its next. So what steers the work is copied first.
 static void answer(struct mailbox *box, int64_t ticket) {
     atomic_llong *flags = box->flags;
-    int layer = box->batch.layer = flags[LAYER], has_cpu_work = flags[HAS_CPU_WORK], error = 0;
-    box->batch.num_tokens = flags[NUM_TOKENS], box->batch.top_k = flags[TOP_K];
-    if (box->ram) {
-        int32_t missed[box->num_experts];
-        int count = 0;
-        for (int expert = 0; expert < box->num_experts; expert++)
-            if (box->lanes[expert]) missed[count++] = expert;
-        if ((error = strata_ram_locate(box->ram, layer, missed, count, 1))) flags[ERROR] = error;
-        strata_ram_expect(box->ram, layer + 1, box->expected, flags[NUM_EXPECTED]);
-        flags[LOCATED] = ticket;
+    struct cpu_batch batch = box->batch;
+    int layer = batch.layer = flags[LAYER], has_cpu_work = flags[HAS_CPU_WORK], error = 0;
+    batch.num_tokens = flags[NUM_TOKENS], batch.top_k = flags[TOP_K];
+    int num_pairs = has_cpu_work ? batch.num_tokens * batch.top_k : 0, num_missed = 0;
+    int num_expected = box->ram ? flags[NUM_EXPECTED] : 0;
+    int32_t ids[num_pairs + 1], missed[box->num_experts], expected[MOST_EXPECTED];
+    batch.ids = memcpy(ids, batch.ids, num_pairs * sizeof *ids);
+    memcpy(expected, box->expected, num_expected * sizeof *expected);
+    for (int expert = 0; box->ram && expert < box->num_experts; expert++)
+        if (box->lanes[expert]) missed[num_missed++] = expert;
+    atomic_thread_fence(memory_order_acquire);
+
+    if (!flags[GAVE_UP_ON]) {
+        if (box->ram) {
+            if ((error = strata_ram_locate(box->ram, layer, missed, num_missed, 1))) flags[ERROR] = error;
+            strata_ram_expect(box->ram, layer + 1, expected, num_expected);
+            flags[LOCATED] = ticket;
+        }
+        const int64_t *addresses = box->addresses + layer * 6 * box->num_experts;
+        if (has_cpu_work && !error && (error = strata_cpu_run(box->cpu, &batch, addresses))) flags[ERROR] = error;
     }
-    if (has_cpu_work) {
-        if (!error && (error = strata_cpu_run(box->cpu, &box->batch, box->addresses + layer * 6 * box->num_experts)))
-            flags[ERROR] = error;
-        flags[COMPUTED] = ticket;
-    }
+    flags[COMPUTED] = ticket;
 }
 
 // The team helps only while experts keep it awake anyway.
 static void answer_rows(struct clerk *clerk, int64_t ticket) {
     struct mailbox *box = clerk->box;
     struct team *team = now_ns() - clerk->computed_at < TEAM_AWAKE_NS ? cpu_team(box->cpu) : NULL;
-    int error = read_table_rows(box->rows, box->flags[NUM_ROWS], team);
+    int error = box->flags[GAVE_UP_ON] ? 0 : read_table_rows(box->rows, box->flags[NUM_ROWS], team);
     if (error) box->flags[ROWS_ERROR] = error;
     box->flags[ROWS_READ] = ticket;
 }

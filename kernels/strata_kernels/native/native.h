@@ -51,8 +51,8 @@ struct ram_layout {
     const int64_t *fds, *offsets;  // [layers][3][experts]
     const int64_t *matrix_bytes;   // [layers][3]
     const int64_t *slot_ranges;    // [layers][2]: the first and the end of the layer's pool
-    const int64_t *slots;          // [slots + experts][2]: host and device address; the last ones are the spill
-    int64_t num_slots;
+    const int64_t *slots;          // [slots + ring][2]: host and device address
+    int64_t num_slots, ring_size;  // experts that find no slot in a pool pass through the ring's, in turn
     int64_t *addresses;  // [layers][2][3][experts]: host, then device; valid for what was last located
     int64_t bytes_read;
 };

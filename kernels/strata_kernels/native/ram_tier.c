@@ -23,7 +23,7 @@ struct ram {
     struct ram_layout *layout;
     struct slot *slots;
     int *slot_of;
-    int64_t clock, head, tail, capacity;
+    int64_t clock, ring_turn, head, tail, capacity;
     struct read *queue;
     int error, is_stopping, num_readers;
     pthread_mutex_t mutex;
@@ -98,9 +98,16 @@ static int admit(struct ram *ram, int key) {
     return victim;
 }
 
+static int pass_through_ring(struct ram *ram, int key) {
+    int slot = ram->layout->num_slots + ram->ring_turn++ % ram->layout->ring_size;
+    while (ram->slots[slot].num_pending) pthread_cond_wait(&ram->finished, &ram->mutex);
+    start_reading(ram, slot, key);
+    return slot;
+}
+
 int strata_ram_locate(struct ram *ram, int layer, const int32_t *experts, int count, int admits) {
     const struct ram_layout *layout = ram->layout;
-    int first_key = layer * layout->num_experts, slots[count + 1];
+    int first_key = layer * layout->num_experts, slots[count + 1], num_in_ring = 0;
     pthread_mutex_lock(&ram->mutex);
     ram->clock++;
     for (int i = 0; i < count; i++)
@@ -108,7 +115,7 @@ int strata_ram_locate(struct ram *ram, int layer, const int32_t *experts, int co
     for (int i = 0; i < count; i++) {
         int key = first_key + experts[i];
         if (slots[i] < 0 && admits) slots[i] = admit(ram, key);
-        if (slots[i] < 0) start_reading(ram, slots[i] = layout->num_slots + experts[i], key);
+        if (slots[i] < 0) slots[i] = pass_through_ring(ram, key), num_in_ring++;
         for (int side = 0; side < 2; side++)
             for (int matrix = 0; matrix < 3; matrix++)
                 layout->addresses[((layer * 2 + side) * 3 + matrix) * layout->num_experts + experts[i]] =
@@ -116,7 +123,7 @@ int strata_ram_locate(struct ram *ram, int layer, const int32_t *experts, int co
     }
     for (int i = 0; i < count; i++)
         while (ram->slots[slots[i]].num_pending) pthread_cond_wait(&ram->finished, &ram->mutex);
-    int error = ram->error;
+    int error = num_in_ring > layout->ring_size ? ENOBUFS : ram->error;
     pthread_mutex_unlock(&ram->mutex);
     return error;
 }
@@ -132,7 +139,7 @@ void strata_ram_expect(struct ram *ram, int layer, const int32_t *experts, int c
 }
 
 struct ram *strata_ram_start(struct ram_layout *layout) {
-    int64_t num_keys = layout->num_layers * layout->num_experts, num_slots = layout->num_slots + layout->num_experts;
+    int64_t num_keys = layout->num_layers * layout->num_experts, num_slots = layout->num_slots + layout->ring_size;
     struct ram *ram = malloc(sizeof *ram);
     *ram = (struct ram){layout, malloc(num_slots * sizeof(struct slot)), malloc(num_keys * sizeof(int)),
                         .capacity = 3 * num_slots, .queue = malloc(3 * num_slots * sizeof(struct read)),

@@ -12,7 +12,7 @@ def _fields(layout: str) -> list[tuple[str, Any]]:
 class RamLayout(ctypes.Structure):
     _fields_ = _fields(
         "num_layers num_experts is_direct drops_cache *fds *offsets *matrix_bytes *slot_ranges *slots num_slots "
-        "*addresses bytes_read"
+        "ring_size *addresses bytes_read"
     )
 
 
