@@ -170,11 +170,11 @@ def test_large_blocks_move_in_large_pages(block_mib, page_mib):
 
 
 def test_memory_that_nvml_shows_and_the_card_refuses_is_not_counted_on():
-    rig = make_card(capacity=GIB - 128 * MIB)
+    rig = make_card(capacity=640 * MIB, reserve=128 * MIB)
     rig.card.others_bytes = -GIB
     rig.memory.open()
     full = rig.cache.num_bytes
-    assert 0 < full <= rig.driver.capacity - RESERVE
+    assert 0 < full <= rig.driver.capacity - 128 * MIB
 
     rig.memory.kv.use(range(1, 65))
     rig.memory.prepare(1, False, 0)
