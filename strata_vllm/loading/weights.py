@@ -40,8 +40,8 @@ class ModelWeights:
 
     @property
     def num_trunk_layers(self) -> int:
-        """Of `expert_layers`. The draft's follows them."""
-        return len(self.expert_layers) - (self.checkpoint.draft is not None)
+        """Of `expert_layers`. The draft's follow them."""
+        return len(self.expert_layers) - (self.checkpoint.draft.num_layers if self.checkpoint.draft else 0)
 
     @property
     def gguf_dense(self) -> dict[str, Weight]:
