@@ -16,7 +16,7 @@ from vllm.v1.worker.mamba_utils import is_mamba_group
 
 from strata_kernels import ggml
 from strata_kernels.accept_drafts import accept_drafts
-from strata_patches import dropped_drafts, seeded_drafts
+from strata_patches import dropped_drafts, routing_forms, seeded_drafts
 from strata_placement import estimates
 from strata_placement.ledger import Funds
 from strata_vllm.checkpoint import Checkpoint
@@ -104,6 +104,7 @@ class StrataWorker(Worker, ABC):
         self.weights = ModelWeights(checkpoint, self._host_memory(), self.device, budget)
         self.vllm_config.quant_config.weights = self.weights
         part = None if self.is_alone else assignment
+        routing_forms.apply()
         with phase("Loading the weights"):
             self._before_loading()
             super().load_model(**kwargs)
