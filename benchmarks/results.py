@@ -52,7 +52,7 @@ def best_figures(runs: Sequence[Run], cap_bytes: int | None) -> dict[Row, dict[s
     return table
 
 
-def format_tables(runs: Sequence[Run]) -> str:
+def format_tables(runs: Sequence[Run], has_ratios: bool = True) -> str:
     """In Markdown, one for each cap. A ratio says how many times faster the first name is than the best other."""
     names, lines = list(dict.fromkeys(run.name for run in runs)), []
     for cap in dict.fromkeys(run.cap_bytes for run in runs):
@@ -60,6 +60,7 @@ def format_tables(runs: Sequence[Run]) -> str:
         for (label, unit), cells in best_figures(runs, cap).items():
             values = [_format(cells[name], unit) if name in cells else "" for name in names]
             rows.append([f"{label}, {unit}", *values, _ratio(cells, names[0], unit)])
+        rows = rows if has_ratios else [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines += [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows] + [""]

@@ -1,5 +1,6 @@
-"""For `--worker-extension-cls`: records decode steps when `/collective_rpc` asks. It does nothing until then."""
+"""For `--worker-extension-cls`: records some decode steps when `/collective_rpc` asks. It does nothing until then."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -7,28 +8,37 @@ from torch.profiler import ProfilerActivity, profile
 
 
 class StepRecorder:
-    experts: Any
-    monitor: Any
+    def record_steps(self: Any, num_skipped: int, num_steps: int) -> None:
+        """Trace `num_steps` steps, after the next `num_skipped`."""
+        execute, numbers = self.execute_model, itertools.count(-num_skipped)
+        self._tracer, self._recorded = profile(activities=[ProfilerActivity.CUDA]), {"steps": num_steps, "tokens": 0}
 
-    def count_reads(self) -> dict[str, int]:
-        """Steps so far, and the bytes of the experts that they used. An expert counts once for each pass of a layer."""
-        torch.cuda.synchronize()
-        cache = self.experts.cache
-        uses = zip(cache.layers, cache.count_uses().sum(1).tolist(), strict=True)
-        return {"steps": self.monitor._num_begun, "expert_bytes": sum(layer.shape.num_bytes * n for layer, n in uses)}
+        def execute_recording(step: Any) -> Any:
+            number = next(numbers) if step.total_num_scheduled_tokens else -1
+            if number == 0:
+                self._recorded["expert_bytes"] = -self._expert_bytes_read()
+                self._tracer.start()
+            if 0 <= number < num_steps:
+                self._recorded["tokens"] += step.total_num_scheduled_tokens
+            if number == num_steps:
+                torch.cuda.synchronize()
+                self._tracer.stop()
+                self._recorded["expert_bytes"] += self._expert_bytes_read()
+                del self.execute_model
+            return execute(step)
 
-    def start_tracing(self) -> None:
-        self._tracer = profile(activities=[ProfilerActivity.CUDA])
-        self._tracer.start()
-        torch.cuda.synchronize()
-        self._first_traced = self.monitor._num_begun
+        self.execute_model = execute_recording
 
-    def stop_tracing(self) -> dict[str, Any]:
-        """Each kernel and copy, with its start and end in microseconds."""
-        torch.cuda.synchronize()
-        self._tracer.stop()
+    def recorded_steps(self: Any) -> dict[str, Any]:
+        """With each kernel and copy, and its start and end in microseconds."""
         events = self._tracer.profiler.kineto_results.events()
         on_card = [event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA]
         origin = min(event.start_ns() for event in on_card)
         spans = [(each.name(), (each.start_ns() - origin) / 1e3, (each.end_ns() - origin) / 1e3) for each in on_card]
-        return {"steps": self.monitor._num_begun - self._first_traced, "spans": spans}
+        return self._recorded | {"spans": spans}
+
+    def _expert_bytes_read(self: Any) -> int:
+        """An expert counts once for each pass of its layer that uses it, for however many tokens."""
+        cache = self.experts.cache
+        uses = zip(cache.layers, cache.count_uses().sum(1).tolist(), strict=True)
+        return sum(layer.shape.num_bytes * count for layer, count in uses)

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from strata_kernels import native
@@ -19,6 +20,11 @@ class RowReader:
         """For the mailbox's thread, which then reads as `read` does."""
         place = self._file.fileno(), self._offset, self._row_bytes, self._num_rows
         return RowTable(*place, rows.data_ptr(), out.data_ptr())
+
+    def expect(self, rows: np.ndarray) -> None:
+        """Start bringing these rows, contiguous int64, into the page cache."""
+        place = self._file.fileno(), self._offset, self._row_bytes
+        native.library().strata_read_rows(*place, rows.ctypes.data, len(rows), None)
 
     def read(self, rows: torch.Tensor, out: torch.Tensor) -> None:
         """Fill the start of uint8 `out` with the rows that int64 `rows` name. Both are contiguous, on the CPU."""

@@ -28,6 +28,7 @@ from strata_vllm.drafting.verdicts import Verdicts
 from strata_vllm.engine.host_side import HostSide
 from strata_vllm.engine.messages import PendingOutput, StepNotes, StepOutput
 from strata_vllm.experts.file_watch import FileWatch
+from strata_vllm.loading.ngram_read_ahead import NgramHash, NgramReadAhead
 from strata_vllm.loading.weights import ModelWeights, RunExperts
 from strata_vllm.memory.host import HostMemory
 from strata_vllm.monitoring.families import Sample
@@ -52,6 +53,7 @@ class StrataWorker(Worker, ABC):
     _verdicts: Verdicts | None = None  # likewise
     stage: Stage | None = None  # if there are several, once the model is loaded
     transfers: Transfers | None = None  # with --strata-disk-cache, once the KV cache exists
+    _read_ahead: NgramReadAhead | None = None  # on the stage that has the n-gram table
     _block_share = 1.0  # of a KV block of the whole model
 
     @property
@@ -111,6 +113,8 @@ class StrataWorker(Worker, ABC):
             self.host_side = HostSide(
                 self.weights, self.get_model(), settings, self.vllm_config, self.has_card, watch, part
             )
+        if checkpoint.gguf and (desk := self.weights.row_desk):
+            self._read_ahead = NgramReadAhead(desk.reader, NgramHash.of(checkpoint.gguf))
         if part:
             self.stage = Stage(self.assignments, self.rank, self.model_runner, self.host_side.team)
             self._pp_transport = self.stage.hidden_states
@@ -167,6 +171,8 @@ class StrataWorker(Worker, ABC):
         num_tokens = step.total_num_scheduled_tokens
         if self.speculator and (notes := StepNotes.of(step)):
             self.speculator.least_confidence = notes.least_confidence
+        if self._read_ahead and self.monitor:
+            self._read_ahead.follow(step)
         if self.stage:
             self._begin_stage_step(self.stage, step)
         if not (self.monitor and num_tokens):

@@ -1,5 +1,6 @@
 """The API server's part in a quick start: the engine is forked from it, so that vLLM is imported once."""
 
+import gc
 import os
 
 from strata_vllm.cpu.selection import START_METHOD
@@ -14,6 +15,7 @@ def prefer_fork() -> None:
     if START_METHOD not in os.environ and is_asked_on_command_line():
         os.environ[START_METHOD] = "fork"
         _imported_for.append(_first_capability())
+        gc.disable()  # imports leave no garbage, and looking for it takes a sixth of their time
 
 
 def prepare() -> None:
@@ -21,8 +23,11 @@ def prepare() -> None:
     from strata_patches import forked_engine, server_started
     from strata_vllm.starting.announcement import announce
 
-    if _imported_for and _imported_for != [_first_capability()]:  # vLLM's modules have settled on another kind of card
-        os.environ[START_METHOD] = "spawn"
+    if _imported_for:
+        gc.freeze()
+        gc.enable()
+        if _imported_for.pop() != _first_capability():  # vLLM's modules have settled on another kind of card
+            os.environ[START_METHOD] = "spawn"
     forked_engine.apply()
     server_started.apply(announce)
 

@@ -1,6 +1,11 @@
+import ctypes
+import os
+
+import numpy as np
 import pytest
 import torch
 
+from benchmarks.metrics import wait_until
 from strata_kernels.row_reader import RowReader
 
 OFFSET, ROWS, ROW_BYTES = 37, 500, 90
@@ -32,3 +37,22 @@ def test_a_truncated_file_and_a_row_outside_the_table_are_errors(table, tmp_path
     (tmp_path / "table").write_bytes(bytes(100))
     with pytest.raises(OSError, match="table"):
         table[1].read(torch.tensor([ROWS - 1]), out)
+
+
+def test_rows_that_are_expected_reach_the_page_cache(table, tmp_path):
+    def is_cached(row):
+        pages = (ctypes.c_ubyte * 12)()
+        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(mapping.ctypes.data), len(mapping), pages) == 0
+        return pages[(OFFSET + row * ROW_BYTES) // 4096] & 1
+
+    with (tmp_path / "table").open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    mapping = np.memmap(tmp_path / "table", mode="r")
+    if is_cached(300):
+        pytest.skip("the temporary folder is in RAM")
+
+    table[1].expect(np.array([300]))
+
+    wait_until(lambda: is_cached(300))
+    assert not is_cached(100)

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-enum { BATCH = 64, ROWS_PER_THREAD = 1024, MAX_THREADS = 16, LEAST_CLAIM = 4 };
+enum { DEPTH = 512, BATCH = 64, ROWS_PER_THREAD = 1024, MAX_THREADS = 16, LEAST_CLAIM = 4 };
 
 struct job {
     int fd;
@@ -15,26 +15,25 @@ struct job {
     int error;
 };
 
+static int64_t place_of(const struct job *job, int64_t i) { return job->offset + job->rows[i] * job->row_bytes; }
+
 static void *run(void *argument) {
     struct job *job = argument;
-    for (int64_t first = 0; first < job->count; first += BATCH) {
-        int64_t end = first + BATCH < job->count ? first + BATCH : job->count;
-        // The disk works on the whole batch while the first row is awaited.
-        for (int64_t i = first; i < end; i++)
-            posix_fadvise(job->fd, job->offset + job->rows[i] * job->row_bytes, job->row_bytes, POSIX_FADV_WILLNEED);
-        for (int64_t i = first; i < end; i++) {
-            ssize_t got = TEMP_FAILURE_RETRY(pread(job->fd, job->out + i * job->row_bytes, job->row_bytes,
-                                                   job->offset + job->rows[i] * job->row_bytes));
-            if (got != job->row_bytes) {
-                job->error = got < 0 ? errno : ENODATA;
-                return NULL;
-            }
+    for (int64_t i = 0, asked = 0; i < job->count; i++) {
+        // The disk works on the next DEPTH rows while this one is awaited.
+        for (; asked < job->count && asked < i + DEPTH; asked++)
+            posix_fadvise(job->fd, place_of(job, asked), job->row_bytes, POSIX_FADV_WILLNEED);
+        if (!job->out) continue;
+        ssize_t got = TEMP_FAILURE_RETRY(pread(job->fd, job->out + i * job->row_bytes, job->row_bytes, place_of(job, i)));
+        if (got != job->row_bytes) {
+            job->error = got < 0 ? errno : ENODATA;
+            return NULL;
         }
     }
     return NULL;
 }
 
-// Returns 0 or an errno, which is ENODATA if the file ends too soon.
+// Returns 0 or an errno, which is ENODATA if the file ends too soon. With no `out`, it only starts the reads.
 int strata_read_rows(int fd, int64_t offset, int64_t row_bytes, const int64_t *rows, int64_t count, uint8_t *out) {
     struct job jobs[MAX_THREADS];
     pthread_t threads[MAX_THREADS];
@@ -42,7 +41,7 @@ int strata_read_rows(int fd, int64_t offset, int64_t row_bytes, const int64_t *r
     int num_jobs = count / ROWS_PER_THREAD < MAX_THREADS ? count / ROWS_PER_THREAD + 1 : MAX_THREADS;
     for (int j = num_jobs - 1; j >= 0; j--) {
         int64_t first = count * j / num_jobs, end = count * (j + 1) / num_jobs;
-        jobs[j] = (struct job){fd, offset, row_bytes, end - first, rows + first, out + first * row_bytes, 0};
+        jobs[j] = (struct job){fd, offset, row_bytes, end - first, rows + first, out ? out + first * row_bytes : NULL, 0};
         started[j] = j > 0 && pthread_create(&threads[j], NULL, run, &jobs[j]) == 0;
         if (!started[j]) run(&jobs[j]);
     }

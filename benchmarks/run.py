@@ -1,0 +1,156 @@
+"""The whole benchmark: make a pack, serve it, and print the speed table and the logprob check.
+
+The pack's n-gram table has the real one's size, lies on disk, and is dropped from the page cache before each server
+starts. The requests are then sent a second time, when the rows that they need are in RAM.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.desktop import host as desktop
+from benchmarks.endpoint import Endpoint, EndpointError
+from benchmarks.pack.spec import PACKS, REAL_PLE_ROWS, PackSpec
+from benchmarks.pack.writer import shard_paths, write_split_pack
+from benchmarks.results import Run, append_run, format_tables
+from benchmarks.server import ServerError, launch, vllm_command
+from benchmarks.speed import run_workload
+from benchmarks.steps import report as steps
+from benchmarks.workload import Workload, make_workload
+from strata_placement.sizes import GIB, parse_size
+from strata_vllm.checkpoint import open_checkpoint
+from strata_vllm.checkpoint.draft import with_draft
+from strata_vllm.checkpoint.layer_sizes import describe_model
+from strata_vllm.memory import cards, machine
+
+CONTEXT = 32768
+LATE_COMPILATION = "JIT compilation during inference"  # vLLM's warning
+
+
+@dataclass(frozen=True)
+class Setup:
+    cap: int
+    is_desktop: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Setup":
+        profile, _, cap = text.lower().rpartition(":")
+        if profile not in ("", "desktop"):
+            raise ValueError(text)
+        return cls(parse_size(cap), bool(profile))
+
+    def __str__(self) -> str:
+        return f"{'desktop' if self.is_desktop else 'host'}-{self.cap / GIB:g}GiB"
+
+
+@contextmanager
+def pack_files(spec: PackSpec, args: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
+    """The first shard and the table. A pack that --keep left is used again."""
+    stem = args.ram_folder / f"strata-{spec.pack}-{spec.layers}-layers-seed-{spec.seed}"
+    first, table = shard_paths(stem, args.disk_folder)
+    try:
+        if not (first.exists() and table.exists()):
+            write_split_pack(stem, spec, args.disk_folder)
+        yield first, table
+    finally:
+        for path in () if args.keep else (first, table, first.with_name(table.name)):
+            path.unlink(missing_ok=True)
+
+
+def drop_from_page_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(pack: Path, setup: Setup, workload: Workload, args: argparse.Namespace) -> tuple[list[Run], bool]:
+    """The runs with the table on disk and with its rows in RAM, and whether no kernel compiled during a request."""
+    flags = ["--strata-gpus", f"0:{setup.cap}B", "--max-model-len", str(CONTEXT), *steps.FLAGS]
+    name, log = "Desktop" if setup.is_desktop else "Host", args.logs / f"{setup}.log"
+    with ExitStack() as stack:
+        state = stack.enter_context(tempfile.TemporaryDirectory())  # so no earlier run's profile warms the cache
+        command = vllm_command(pack, *flags, "--strata-state-dir", state, *args.flags)
+        if setup.is_desktop:
+            stack.enter_context(desktop.busy_link())
+            command = [*desktop.command_prefix(), *command, *desktop.FLAGS]
+        server = stack.enter_context(launch(command, log=log, env=steps.ENV))
+        server.wait_until_healthy()
+        endpoint = stack.enter_context(Endpoint(server.url))
+        on_disk, in_ram = run_workload(endpoint, workload), run_workload(endpoint, workload)
+        if args.trace:
+            print(f"\n{setup}: ", end="")
+            model = describe_model(with_draft(open_checkpoint(str(pack)), "auto"))
+            steps.report_steps(endpoint, model, workload.warm_up, args.logs / f"{setup}-trace.json")
+    late = [line for line in log.read_text(errors="replace").splitlines() if LATE_COMPILATION in line]
+    print(*late, sep="\n", end="\n" * bool(late))
+    start_seconds = server.startup_seconds + on_disk.warm_up_seconds
+    runs = Run(name, str(setup), setup.cap, on_disk, start_seconds), Run(f"{name}, rows in RAM", "", setup.cap, in_ram)
+    return list(runs), not late
+
+
+def check_logprobs(args: argparse.Namespace) -> bool:
+    command = [sys.executable, "-m", "benchmarks.logprob_check", "--pack", args.pack, "--draft", "--jobs", "2"]
+    command += ["--work", str(args.ram_folder), "--logs", str(args.logs)]
+    flags = ["--strata-gpus", "0:8GiB", "--strata-cache", "512MiB", "--max-model-len", str(CONTEXT)]
+    flags += ["--strata-cpu-threads", str(max(1, machine.allowed_threads() // 2 - 2))]
+    return subprocess.run([*command, "--", *flags]).returncode == 0
+
+
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add(
+        "setups", nargs="*", type=Setup.parse, metavar="[desktop:]CAP", help="a server for each; default: desktop:24GiB"
+    )
+    add("--pack", choices=PACKS, default="iq3_s")
+    add("--seed", type=int, default=PackSpec.seed, help="of the pack; the logprob check has small ones of its own")
+    add("--layers", type=int, default=PackSpec.layers, help="default: %(default)s")
+    add("--ram-folder", type=Path, default=Path("/dev/shm"), help="for 39 to 84 GB of weights; default: %(default)s")
+    add("--disk-folder", type=Path, default=Path("/var/tmp"), help="for the 29 GB table; default: %(default)s")
+    add("--keep", action="store_true", help="leave the pack for the next run")
+    add("--trace", action="store_true", help="also show where a step's time and bytes go")
+    add("--no-check", action="store_true", help="leave out the logprob check")
+    add("--logs", type=Path, default=Path("build/benchmark"), help="for logs and runs.jsonl; default: %(default)s")
+    split = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:split])
+    args.flags, args.setups = argv[split + 1 :], args.setups or [Setup(24 * GIB, is_desktop=True)]
+    if args.seed < 0 or args.layers < 4:
+        parser.error("the least values are --seed 0 and --layers 4")
+    if not cards.visible_cards():
+        parser.error("no GPU is visible")
+    if not (args.ram_folder.is_dir() and args.disk_folder.is_dir()) or machine.is_in_ram([args.disk_folder]):
+        parser.error("--ram-folder and --disk-folder must exist, and the second must be on a disk")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments(sys.argv[1:])
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, which stops the servers
+    spec, workload = PackSpec(args.pack, args.layers, seed=args.seed, ple_rows=REAL_PLE_ROWS), make_workload()
+    args.logs.mkdir(parents=True, exist_ok=True)
+    runs, passed = [], []
+    try:
+        with pack_files(spec, args) as (pack, table):
+            for setup in args.setups:
+                drop_from_page_cache(table)
+                measured, was_compiled = measure(pack, setup, workload, args)
+                for run in measured:
+                    append_run(args.logs / "runs.jsonl", run)
+                runs += measured
+                passed += [was_compiled, *(not run.report.missteps for run in measured)]
+    except (ServerError, EndpointError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
+    print(f"\n{format_tables(runs, has_ratios=False)}", flush=True)
+    passed.append(args.no_check or check_logprobs(args))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
