@@ -3,6 +3,7 @@
 from strata_patches import hidden_packages
 from strata_vllm import lifeline
 from strata_vllm.cpu import selection
+from strata_vllm.options import wsl
 from strata_vllm.starting import server
 
 
@@ -27,4 +28,5 @@ def select_platform() -> str | None:
     lifeline.end_with_server()  # a spawned engine comes here first, long before it has imported vLLM
     hidden_packages.apply_inherited()
     server.prefer_fork()
+    wsl.pin_vllms_buffers()
     return selection.select_platform()

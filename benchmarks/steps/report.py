@@ -44,9 +44,8 @@ def report_steps(endpoint: Endpoint, model: Model, prompt: Sequence[int], trace_
     num_drafts = recorded["tokens"] / num_steps - 1
 
     times = {part: microseconds / num_steps / 1e3 for part, microseconds in share_out(spans).items()}
-    print(
-        f"A traced step, with {num_drafts:.1f} drafts: {sum(times.values()):.2f} ms, {len(spans) // num_steps:,} kernels"
-    )
+    total, num_kernels = sum(times.values()), len(spans) // num_steps
+    print(f"A traced step, with {num_drafts:.1f} drafts: {total:.2f} ms, {num_kernels:,} kernels")
     for part, milliseconds in times.items():
         print(f"  {part:56}{milliseconds:6.2f} ms")
     moved = step_bytes(model, recorded["expert_bytes"] / num_steps, num_drafts)

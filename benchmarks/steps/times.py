@@ -7,7 +7,7 @@ from functools import cache
 
 Span = tuple[str, float, float]  # a kernel's name, start and end
 
-# Kernels run side by side. Each moment goes to the first of these that is running, so a wait counts only if it is alone.
+# Kernels run side by side. Each moment goes to the first of these that is running, so waits count only alone.
 PARTS = {
     "Routed experts": r"^_expert_|^_combine$",
     "Packed dense layers and the head": r"^_dense_|^multiply_token|^_reorder|^_expand_rows",

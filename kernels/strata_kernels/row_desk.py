@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from strata_kernels.mailbox import PATIENCE_SECONDS, Flag, publish, wait_for
+from strata_kernels.mailbox import Flag, patience, publish, wait_for, wait_on_host
 from strata_kernels.row_reader import RowReader
 
 _POSTED, _NUM_ROWS, _READ = (tl.constexpr(flag.value) for flag in (Flag.ROWS_POSTED, Flag.NUM_ROWS, Flag.ROWS_READ))
@@ -51,4 +51,5 @@ class RowDesk:
 
     def wait(self) -> None:
         """Hold the stream until the posted rows are at the start of `rows`."""
-        _await_rows[(1,)](self._flags, self._clock, self._stopwatch, PATIENCE_SECONDS * 10**9, num_warps=1)
+        wait_on_host(self._flags, Flag.ROWS_READ, self._stopwatch)
+        _await_rows[(1,)](self._flags, self._clock, self._stopwatch, patience(), num_warps=1)
