@@ -1,6 +1,7 @@
 """The KV connector. In the scheduler it decides what is saved and restored; a worker's hands over its blocks."""
 
 import itertools
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,14 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from strata_patches import block_shortage
 from strata_vllm.conversations.entries import Entries
 from strata_vllm.conversations.messages import Job, Jobs, NeededLayers
 from strata_vllm.conversations.prefix import Prefix
 
 MOST_SAVES = 32  # at once: each holds its blocks, so a slow disk must not get further behind
 MOST_LOADS = 2  # that may fail for one request. The second finds what the first left whole.
+FINDING_SECONDS = 2.0  # after which a disk that has not answered counts as holding nothing
 
 
 @dataclass
@@ -27,6 +30,7 @@ class _Conversation:
     request: Request
     prefix: Prefix
     found: Future[int] | None = None  # tokens on disk
+    finding_until: float = 0.0
     num_loading: int = 0
     num_failures: int = 0
 
@@ -47,6 +51,7 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(*args, **kwargs)
         self.chosen = self._kv_transfer_config.kv_connector_extra_config
         self.entries = Entries(Path(self.chosen["folder"]), self.chosen["description"])
+        block_shortage.apply()
         self._finder = ThreadPoolExecutor(1, "strata-find")
         self._conversations: dict[str, _Conversation] = {}
         self._prefilling: dict[str, _Conversation] = {}
@@ -87,8 +92,9 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
         if conversation.found is None:
             wanted = self.entries, self.needed.kv, self.needed.state, request.get_max_cache_hit_length()
             conversation.found = self._finder.submit(conversation.prefix.longest_held, *wanted)
+            conversation.finding_until = time.monotonic() + FINDING_SECONDS
         if not conversation.found.done():
-            return None, False
+            return None if time.monotonic() < conversation.finding_until else 0, False
         num_tokens = max(0, conversation.found.result() - num_computed_tokens)
         return num_tokens, num_tokens > 0
 
@@ -126,7 +132,7 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
             if end and len(self._saves) < MOST_SAVES and (spans := conversation.prefix.spans(end))[-1] not in saves:
                 saves[spans[-1]] = Job(self._hold(blocks), spans, KVCacheBlocks(blocks).get_block_ids())
         loads, self._loads, self._ended = self._loads, [], []
-        return Jobs(loads, list(saves.values()), self._restored_tokens)
+        return Jobs(loads, list(saves.values()), self._restored_tokens, block_shortage.was_short(self._manager))
 
     def update_connector_output(self, output: KVConnectorOutput) -> None:
         for name in output.finished_recving or ():

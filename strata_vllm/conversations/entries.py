@@ -8,7 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+from strata_vllm.private_files import open_private
 
 FOLDER, DESCRIPTION, PARTIAL = "conversations", "model.json", "partial"
 VERSION = 1
@@ -107,10 +109,6 @@ class Entries:
             with suppress(OSError):
                 partial.unlink()
             raise
-
-
-def open_private(path: Path) -> BinaryIO:
-    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def _header(span: Span, layer: str, form: str, payload: memoryview) -> bytes:

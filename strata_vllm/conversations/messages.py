@@ -36,6 +36,7 @@ class Jobs(KVConnectorMetadata):
     loads: list[Job] = field(default_factory=list)
     saves: list[Job] = field(default_factory=list)
     restored_tokens: int = 0  # since the start: only the scheduler knows that every worker succeeded
+    are_blocks_wanted: bool = False  # a request found too few, so saves should let go of theirs
 
 
 @dataclass

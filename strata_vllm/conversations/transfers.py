@@ -1,14 +1,13 @@
 """A worker's saves and loads. They run on threads and a stream of their own, beside the steps."""
 
 import copy
+import errno
 import os
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
 import torch
 from vllm.logger import init_logger
@@ -18,6 +17,7 @@ from strata_placement.sizes import format_size
 from strata_vllm.conversations.entries import HEADER_BYTES, Entries, Span, names_in
 from strata_vllm.conversations.layers import Layer
 from strata_vllm.conversations.messages import Job, Jobs, Saved
+from strata_vllm.conversations.pending import Abandoned, Begun, PendingJobs
 from strata_vllm.conversations.runs import Run, runs_of
 from strata_vllm.conversations.space import SPAN_BYTES, Space, mark_used, on_disk
 from strata_vllm.monitoring import families
@@ -32,17 +32,8 @@ REST, BUSY_SECONDS = 3.0, 0.1
 SAVER_NICENESS = 19  # of its thread alone: a layer waits for whichever of the CPU lane's threads loses its core
 WARNING_SECONDS = 60.0
 CLOSING_SECONDS = 3.0  # vLLM kills a worker soon after
-
-
-class Abandoned(Exception):
-    """The job's blocks have lost their contents."""
-
-
-@dataclass(frozen=True)
-class _Begun:
-    job: Job
-    generation: int
-    after: torch.cuda.Event | None  # the steps that fill, or clear, its blocks
+GRACE_SECONDS = 1.0  # for a save to end once a request needs its blocks
+STUCK_SECONDS = 10.0  # for which a restore may read nothing, before the prompt is computed instead
 
 
 class Transfers:
@@ -52,15 +43,14 @@ class Transfers:
         """`check` raises if what the steps have computed may be wrong."""
         self._layers, self._entries, self._space, self._device, self._check = layers, entries, space, device, check
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._blocks_left, self._num_at_blocks, self._generation = threading.Condition(), 0, 0
+        self._saves, self._loads = PendingJobs(), PendingJobs()
         self._saver = ThreadPoolExecutor(1, "strata-save", os.nice, (SAVER_NICENESS,))
         self._loader, self._readers = ThreadPoolExecutor(1, "strata-load"), ThreadPoolExecutor(READERS, "strata-read")
-        self._saved: deque[str] = deque()
-        self._loaded: deque[tuple[str, bool]] = deque()
         self._bytes_read = self._bytes_written = self._num_rejected = self._num_unsaved = self._restored_tokens = 0
         self._quiet_until: dict[str, float] = {}  # by message
-        self._busy_until = 0.0
+        self._busy_until = self._read_at = 0.0
         self._last_load: Future[None] | None = None
+        self._is_closed = False
         self._last_save = self._saver.submit(self._open)
 
     def step_began(self) -> None:
@@ -69,14 +59,16 @@ class Transfers:
 
     def start(self, jobs: Jobs, has_failed: bool) -> None:
         """Call once the step that brought them is launched."""
-        generation = -1 if has_failed else self._generation
         if jobs.loads or jobs.saves:
             after = torch.cuda.current_stream(self._device).record_event() if self._stream else None
             for job in jobs.loads:
-                self._last_load = self._loader.submit(self._load, _Begun(job, generation, after))
+                self._last_load = self._loader.submit(self._load, self._loads.add(job, after, has_failed))
             for job in jobs.saves:
-                self._last_save = self._saver.submit(self._save, _Begun(job, generation, after))
+                self._last_save = self._saver.submit(self._save, self._saves.add(job, after, has_failed))
         self._restored_tokens = jobs.restored_tokens
+        if jobs.are_blocks_wanted:
+            self._make_way()
+        self._drop_stuck_loads()
 
     def wait_if_idle(self) -> None:
         """vLLM polls for a load with an empty step every millisecond, and each takes the GIL from the readers."""
@@ -85,13 +77,12 @@ class Transfers:
 
     def abandon(self) -> None:
         """Once this returns, no job that has been started touches a block again."""
-        with self._blocks_left:
-            self._generation += 1
-            self._blocks_left.wait_for(lambda: not self._num_at_blocks)
+        self._loads.abandon()
+        self._saves.abandon()
 
     def report(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
         """Adds the jobs that have ended to an output that is sure to reach the scheduler."""
-        loaded, saved = dict(_drain(self._loaded)), list(_drain(self._saved))
+        loaded, saved = self._loads.take_ended(), list(self._saves.take_ended())
         if loaded or saved:
             output = copy.copy(output)  # empty steps share one
             output.kv_connector_output = KVConnectorOutput(
@@ -104,6 +95,7 @@ class Transfers:
     def close(self) -> None:
         """A conversation that has just ended gets a moment to reach the disk."""
         wait([self._last_save], CLOSING_SECONDS)
+        self._is_closed = True
         self.abandon()
 
     def samples(self, is_first_stage: bool) -> Iterator[Sample]:
@@ -116,56 +108,95 @@ class Transfers:
         yield families.REJECTED.sample(self._num_rejected)
         yield families.UNSAVED.sample(self._num_unsaved)
 
+    def _make_way(self) -> None:
+        """Saves hold their blocks, and a request is waiting for some."""
+        now, locked_out_at = time.monotonic(), self._space.locked_out_at
+        for begun in self._saves.running():
+            begun.in_the_way_at = begun.in_the_way_at or now
+            if now - min(begun.in_the_way_at, locked_out_at or now) >= GRACE_SECONDS:
+                self._saves.drop(begun)
+                self._num_unsaved += 1
+                cause = "another process holds its lock" if locked_out_at else "the disk was too slow"
+                self._warn(
+                    "A conversation was not saved in %s: %s, and a request needed the room.", self._space.folder, cause
+                )
+
+    def _drop_stuck_loads(self) -> None:
+        for begun in self._loads.running():
+            if begun.after and not begun.after.query():  # it is waiting for a step, not for the disk
+                begun.began_at = time.monotonic()
+            elif time.monotonic() - max(begun.began_at, self._read_at) >= STUCK_SECONDS:
+                self._loads.drop(begun)
+                self._warn(
+                    "%s has given nothing for %.0f s, so a prompt is computed.", self._space.folder, STUCK_SECONDS
+                )
+
     def _open(self) -> None:
+        def check() -> None:
+            if self._is_closed:
+                raise Abandoned
+
         try:
-            with self._space.locked():
+            with suppress(Abandoned), self._space.locked(check):
                 self._space.make_room(0)
         except OSError as error:
             logger.warning("Conversations cannot be saved in %s: %s.", self._space.folder, error)
 
-    def _save(self, begun: _Begun) -> None:
+    def _save(self, begun: Begun) -> None:
         folders = [self._entries.path(span) for span in begun.job.spans]
         try:
             self._wait_for_steps(begun)
             self._check()
             if self._missing(begun.job):
-                with self._space.locked():
-                    missing = self._missing(begun.job)
-                    sizes = (on_disk(HEADER_BYTES + layer.num_bytes(span.end - span.first)) for span, layer in missing)
-                    num_new = sum(not folder.exists() for folder in folders)
-                    self._space.make_room(sum(sizes) + num_new * SPAN_BYTES, set(folders))
-                    for span, layer in missing:
-                        began = time.thread_time()
-                        self._write(begun, span, layer)
-                        if time.monotonic() < self._busy_until:
-                            time.sleep(REST * (time.thread_time() - began))
+                with self._space.locked(begun.check):
+                    try:
+                        self._write_missing(begun, folders)
+                    except OSError as error:
+                        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                            raise
+                        self._space.give_back(self._bytes_for(self._missing(begun.job), folders), set(folders))
+                        self._write_missing(begun, folders)
         except Abandoned:
             pass
         except Exception as error:  # whatever it is, the conversation can be computed again
-            self._num_unsaved += 1
+            self._num_unsaved += not begun.is_dropped
             self._warn("A conversation was not saved in %s: %s.", self._space.folder, error)
         finally:
             mark_used(folders)
-            self._saved.append(begun.job.name)
+            self._saves.end(begun)
+
+    def _write_missing(self, begun: Begun, folders: list[Path]) -> None:
+        missing = self._missing(begun.job)
+        self._space.make_room(self._bytes_for(missing, folders), set(folders))
+        for span, layer in missing:
+            began = time.thread_time()
+            self._write(begun, span, layer)
+            if time.monotonic() < self._busy_until and not begun.in_the_way_at:
+                time.sleep(REST * (time.thread_time() - began))
+
+    def _bytes_for(self, missing: list[tuple[Span, Layer]], folders: list[Path]) -> int:
+        sizes = (on_disk(HEADER_BYTES + layer.num_bytes(span.end - span.first)) for span, layer in missing)
+        return sum(sizes) + SPAN_BYTES * sum(not folder.exists() for folder in folders)
 
     def _missing(self, job: Job) -> list[tuple[Span, Layer]]:
         names = {span: names_in(self._entries.path(span)) for span in job.spans}
         return [(span, layer) for span, layer in self._entries_of(job) if layer.name not in names[span]]
 
-    def _write(self, begun: _Begun, span: Span, layer: Layer) -> None:
+    def _write(self, begun: Begun, span: Span, layer: Layer) -> None:
         buffer = self._host_bytes(layer.num_bytes(span.end - span.first))
-        with self._blocks_of(begun):
+        with self._saves.blocks_of(begun), self._own_stream():
             buffer.copy_(layer.take(begun.job.tables[layer.group], span.first, span.end), non_blocking=True)
         data = buffer.numpy()
         if not layer.is_draft or data.any():  # zeros stand in for a draft's KV that was not on disk
             self._entries.write(span, layer.name, layer.form, data.data)
             self._bytes_written += len(data)
 
-    def _load(self, begun: _Begun) -> None:
+    def _load(self, begun: Begun) -> None:
         job, is_whole, start = begun.job, False, time.monotonic()
         try:
             mark_used([self._entries.path(span) for span in job.spans])
             self._wait_for_steps(begun)
+            self._read_at = time.monotonic()
             spans = [span for span in job.spans if span.end > job.first]
             reads = [self._readers.submit(self._read, begun, run) for run in runs_of(self._layers, spans)]
             wait(reads)  # even if one raises, none may still be at the blocks once the job is reported
@@ -185,13 +216,15 @@ class Transfers:
         except Exception as error:
             self._warn("A saved conversation cannot be restored whole, so it is recomputed: %s.", error)
         finally:
-            self._loaded.append((job.name, is_whole))
+            self._loads.end(begun, is_whole)
 
-    def _read(self, begun: _Begun, run: Run) -> tuple[int, list[Exception]]:
+    def _read(self, begun: Begun, run: Run) -> tuple[int, list[Exception]]:
+        begun.check()
         job, buffer = begun.job, self._host_bytes(run.num_bytes)
         num_bytes, faults = run.read(self._entries, buffer.numpy())
+        self._read_at = time.monotonic()
         if not faults:
-            with self._blocks_of(begun):
+            with self._loads.blocks_of(begun), self._own_stream():
                 first, on_device = max(run.spans[0].first, job.first), buffer.to(self._device, non_blocking=True)
                 run.layer.put(job.tables[run.layer.group], first, run.spans[-1].end, on_device)
         return num_bytes, faults
@@ -205,30 +238,14 @@ class Transfers:
         kv = [(span, layer) for span in job.spans for layer in self._layers if not layer.is_state]
         return kv + [(job.spans[-1], layer) for layer in self._layers if layer.is_state]
 
-    def _wait_for_steps(self, begun: _Begun) -> None:
+    def _wait_for_steps(self, begun: Begun) -> None:
         while begun.after and not begun.after.query():  # `synchronize` would spin on a core that the CPU lane wants
             time.sleep(0.001)
-        if begun.generation != self._generation:
-            raise Abandoned
-
-    @contextmanager
-    def _blocks_of(self, begun: _Begun) -> Iterator[None]:
-        """Threads are here side by side: each call into torch may wait for the GIL, and so would whoever queued."""
-        with self._blocks_left:
-            if begun.generation != self._generation:
-                raise Abandoned
-            self._num_at_blocks += 1
-        try:
-            with torch.inference_mode(), self._own_stream():
-                yield
-        finally:
-            with self._blocks_left:
-                self._num_at_blocks -= 1
-                self._blocks_left.notify_all()
+        begun.check()
 
     @contextmanager
     def _own_stream(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with torch.inference_mode(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             try:
                 yield
             finally:
@@ -239,8 +256,3 @@ class Transfers:
         if time.monotonic() >= self._quiet_until.get(message, 0.0):
             self._quiet_until[message] = time.monotonic() + WARNING_SECONDS
             logger.warning(message, *args)
-
-
-def _drain(items: deque) -> Iterator:
-    while items:
-        yield items.popleft()

@@ -15,6 +15,7 @@ import numpy as np
 from vllm.logger import init_logger
 
 from strata_vllm.errors import StrataError
+from strata_vllm.private_files import make_private, open_private
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -53,10 +54,11 @@ def read_profile(path: Path, geometry: tuple[int, int], is_ours: bool = False) -
 def write_profile(path: Path, geometry: tuple[int, int], keys: np.ndarray) -> None:
     pairs = np.stack(np.divmod(keys, geometry[1]), axis=1).astype("<u2")
     data = _HEADER.pack(_MAGIC, VERSION, *geometry, len(keys), len(keys)) + pairs.tobytes()
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.part")
     try:
-        draft.write_bytes(data + struct.pack("<I", zlib.crc32(data)))
+        with open_private(draft) as file:
+            file.write(data + struct.pack("<I", zlib.crc32(data)))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -64,7 +66,9 @@ def write_profile(path: Path, geometry: tuple[int, int], keys: np.ndarray) -> No
 
 class Profile:
     def __init__(self, saved: Path, geometry: tuple[int, int], given: Path | None = None) -> None:
+        """`saved` lies in a folder of profiles."""
         self._saved, self._geometry = saved, geometry
+        make_private(saved.parent)
         known = read_profile(given, geometry) if given else self._read_saved()
         self._prior = np.zeros(geometry[0] * geometry[1])
         self._prior[known] = np.linspace(PRIOR_USES, 0, len(known), endpoint=False)

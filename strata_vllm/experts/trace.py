@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 
 from strata_vllm.errors import StrataError
 from strata_vllm.memory.host import HostMemory
+from strata_vllm.private_files import open_private
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -22,8 +23,11 @@ _HEADER, _MAGIC = struct.Struct("<4s4I"), b"STRT"
 
 class TraceWriter:
     def __init__(self, path: Path, host: HostMemory, geometry: tuple[int, int], top_k: int, max_tokens: int) -> None:
-        self._file = path.open("xb", buffering=0)
-        self._file.write(_HEADER.pack(_MAGIC, VERSION, *geometry, top_k))
+        try:
+            self._file = open_private(path, "xb", buffering=0)
+            self._file.write(_HEADER.pack(_MAGIC, VERSION, *geometry, top_k))
+        except OSError as error:
+            raise StrataError(f"--strata-trace {path} cannot be made: {error.strerror}. Name another file.") from error
         memory = host.allocate(4 * geometry[0] * max_tokens * top_k)
         self._ids = memory.data.view(torch.int32).view(geometry[0], max_tokens, top_k)
 

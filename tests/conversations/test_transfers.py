@@ -5,17 +5,21 @@ import itertools
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
+from benchmarks.metrics import wait_until
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.conversations import entries
 from strata_vllm.conversations.entries import SPAN_TOKENS, Entries, Span
@@ -276,18 +280,111 @@ def test_two_servers_share_the_larger_limit_and_never_mix(tmp_path):
     assert all(reader.restores(each) and agree(reader, workers[each % 2]) for each in range(12))
 
 
-def test_a_full_disk_loses_only_that_save(tmp_path, monkeypatch):
+def fill_disk(monkeypatch, folder, room):
+    """A disk of 20 MB, of which a twentieth is to stay free, and on which other files leave the cache `room`."""
+
+    def usage(_):
+        used = sum(held.num_bytes for held in Space(folder).spans())
+        return SimpleNamespace(total=20_000_000, free=max(0, 1_000_000 + room - used))
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+
+
+@pytest.mark.parametrize(("room", "left"), [(600_000, [2, 3]), (300_000, [3]), (-1_000_000, [])])
+def test_eviction_relieves_a_disk_that_something_else_has_filled(tmp_path, monkeypatch, room, left):
     worker = Worker(tmp_path).compute(1)
     worker.save(1)
-    with monkeypatch.context() as patch:
-        patch.setattr(entries, "open_private", lambda path: open("/dev/full", "wb"))  # noqa: SIM115
-        patch.setattr(worker.transfers, "_warn", lambda *parts: warnings.append(parts[-1]))
-        warnings = []
-        worker.save(2)
+    worker.save(2)
+    fill_disk(monkeypatch, tmp_path, room)
+
+    worker.save(3)
+
+    assert [conversation for conversation in (1, 2, 3) if worker.restores(conversation)] == left
+    assert sum(held.num_bytes for held in Space(tmp_path).spans()) <= max(0, room)
+    assert worker.count("failed_saves_total") == (not left)
+
+
+def test_eviction_relieves_a_quota_that_the_disk_does_not_show(tmp_path, monkeypatch):
+    worker = Worker(tmp_path).compute(1)
+    worker.save(1)
+    worker.save(2)
+    quota = len(files_in(tmp_path))
+
+    def open_within_quota(path):
+        if len(files_in(tmp_path)) >= quota:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        return path.open("wb")
+
+    monkeypatch.setattr(entries, "open_private", open_within_quota)
+    worker.save(3)
+
+    assert [worker.restores(conversation) for conversation in (1, 2, 3)] == [False, True, True]
+
+
+def test_a_disk_that_takes_nothing_gives_a_warning(tmp_path, monkeypatch):
+    worker, warnings = Worker(tmp_path).compute(1), []
+    monkeypatch.setattr(entries, "open_private", lambda path: open("/dev/full", "wb"))  # noqa: SIM115
+    monkeypatch.setattr(worker.transfers, "_warn", lambda *parts: warnings.append(parts[-1]))
+
+    worker.save(1)
 
     assert [error.errno for error in warnings] == [errno.ENOSPC]
-    assert worker.restores(1)
-    assert not worker.restores(2)
+    assert not worker.restores(1)
+
+
+def saved_now(worker, jobs):
+    worker.transfers.start(jobs, has_failed=False)
+    report = worker.transfers.report(EMPTY_MODEL_RUNNER_OUTPUT).kv_connector_output
+    return report.kv_connector_worker_meta.names if report else []
+
+
+@pytest.mark.parametrize("obstacle", ["lock", "write"])
+def test_stuck_saves_give_their_blocks_to_a_request_and_never_read_them_again(tmp_path, monkeypatch, obstacle):
+    worker, reached, released = Worker(tmp_path).compute(1), threading.Event(), threading.Event()
+    saves = [Job(str(conversation), spans_of(conversation), (worker.table,)) for conversation in (1, 2)]
+    with ExitStack() as stack:
+        if obstacle == "lock":
+            stack.enter_context(Space(tmp_path).locked())
+        else:
+            stack.callback(released.set)
+            stack.enter_context(patch.object(worker.entries, "write", lambda *_: reached.set() or released.wait(30)))
+        assert saved_now(worker, Jobs(saves=saves)) == []
+        wait_until(lambda: worker.space.locked_out_at if obstacle == "lock" else reached.is_set())
+        monkeypatch.setattr("strata_vllm.conversations.transfers.GRACE_SECONDS", 600)
+        assert saved_now(worker, Jobs(are_blocks_wanted=True)) == []
+        monkeypatch.setattr("strata_vllm.conversations.transfers.GRACE_SECONDS", 0)
+        assert saved_now(worker, Jobs()) == []
+
+        assert saved_now(worker, Jobs(are_blocks_wanted=True)) == ["1", "2"]
+
+    assert worker.run(Jobs(saves=[Job("3", spans_of(3), (worker.table,))])).kv_connector_worker_meta.names == ["3"]
+    assert {entry.parent.name[-2:] for entry in files_in(tmp_path)} == {"03"}
+    assert worker.count("failed_saves_total") == 2
+
+
+def test_a_stuck_restore_is_given_up_and_writes_no_block_later(tmp_path, monkeypatch):
+    Worker(tmp_path).compute(1).save(1)
+    worker, released = Worker(tmp_path), threading.Event()
+    read_into = worker.entries.read_into
+    monkeypatch.setattr(worker.entries, "read_into", lambda *args: released.wait(30) and read_into(*args))
+    worker.transfers.start(Jobs(loads=[Job("load", spans_of(1), (worker.table,))]), has_failed=False)
+    monkeypatch.setattr("strata_vllm.conversations.transfers.STUCK_SECONDS", 0)
+
+    assert worker.run(Jobs()).failed_recving == {"load"}
+
+    released.set()
+    worker.transfers._last_load.result()
+    assert not any(cache.any() for cache in worker.held())
+    assert worker.transfers.report(EMPTY_MODEL_RUNNER_OUTPUT).kv_connector_output is None
+
+
+def test_only_the_user_can_read_the_folder_however_it_was_left(tmp_path):
+    (folder := tmp_path / "conversations").mkdir()
+    folder.chmod(0o755)
+
+    Worker(folder).compute(1).save(1)
+
+    assert files_in(folder) and not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
 def test_nothing_is_saved_once_the_models_files_have_changed(tmp_path):

@@ -58,3 +58,16 @@ def test_a_damaged_saved_profile_is_set_aside(tmp_path):
     assert Profile(path, GEOMETRY).num_known == 0
     assert not path.exists()
     assert path.with_suffix(".damaged").read_bytes() == damaged
+
+
+def test_profiles_are_private_even_those_left_readable(tmp_path):
+    (folder := tmp_path / "profiles").mkdir()
+    (folder / "other.bin").write_bytes(engine_profile([(1, 2)]))
+    for path in (folder, folder / "other.bin"):
+        path.chmod(0o755)
+
+    for saved in (folder / "model.bin", tmp_path / "new" / "model.bin"):
+        Profile(saved, GEOMETRY).save(np.ones(GEOMETRY))
+
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")] == [0] * 5
+    assert read_profile(folder / "other.bin", GEOMETRY).tolist() == [6]

@@ -20,6 +20,7 @@ def test_steps_come_back_in_order_without_one_that_was_cut_short(tmp_path):
 
     assert (whole.tolist(), num_experts) == (ids.tolist(), 512)
     assert read_trace(path)[0].tolist() == ids[:5].tolist()
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_another_file_is_refused(tmp_path):

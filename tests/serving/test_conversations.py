@@ -14,9 +14,10 @@ import pytest
 
 from benchmarks.metrics import wait_until
 from strata_vllm.conversations.entries import FOLDER, HEADER_BYTES, end_of
+from strata_vllm.conversations.space import Space
 from tests.support.conversations import error_with_wrong_state, forget_in_memory, long_cases, saving, spans_in
 from tests.support.serving import TOLERANCE, check_answers
-from tests.support.tiny_models import tiny_drafted
+from tests.support.tiny_models import tiny_drafted, tiny_model
 
 LONG, SHORT = 1285, 517  # a few tokens past a block's end, so that the answer rests on what is restored
 DRAFTS, NO_DRAFTS = ("--strata-draft-tokens", "3"), ("--strata-mtp", "off")
@@ -137,3 +138,19 @@ def test_fp8_and_yarn_have_their_own_entries_of_half_the_size(shared):
     (span,) = set(spans_in(shared.folder)) - before
     assert span.parent not in {each.parent for each in before}
     assert (span / "model.layers.3.self_attn.attn").stat().st_size == HEADER_BYTES + end_of(span.name) * 2 * 2 * 64
+
+
+@slow
+def test_no_request_waits_for_a_held_lock(tmp_path):
+    """Each prompt needs most of the blocks, which the last one's save holds."""
+    shared = SimpleNamespace(folder=tmp_path, model=tiny_model("qwen3moe").quantized)
+    with saving(shared, None, "--num-gpu-blocks-override", "14", "--block-size", "128") as rig:
+        with Space(tmp_path / "state" / FOLDER).locked():
+            for token in range(3):
+                rig.endpoint.complete([token] * LONG, 1)
+            log = rig.server.log.read_text()
+
+        assert "another process holds its lock, and a request needed the room" in log
+        assert "another process has held" not in log  # which is what a save says when it has waited in vain
+        forget_in_memory(rig.endpoint)
+        assert spans_in(tmp_path)
