@@ -24,7 +24,7 @@ from strata_vllm.errors import StrataError
 
 _FILE = "STRATA_REFUSAL_FILE"
 _FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
-_NO_CAUSE = "If the log above gives no cause, look in dmesg: the system kills processes when RAM runs out."
+_NO_CAUSE = "The engine has ended. If the log above gives no cause, look in dmesg: the system kills processes when RAM runs out."
 
 
 class EngineEnded(RuntimeError):
@@ -38,7 +38,7 @@ def collect_in(folder: Path) -> None:
     if multiprocessing.parent_process() is None or _FILE not in os.environ:
         os.environ[_FILE] = str(folder / "refusal")
         Path(os.environ[_FILE]).unlink(missing_ok=True)  # an earlier engine's
-    engine_start.apply(lambda error: why_ended(str(error).replace(" See root cause above.", "") + "."))
+    engine_start.apply(why_ended)
     watch_log()
 
 
@@ -64,8 +64,8 @@ def reported() -> str | None:
         return None
 
 
-def why_ended(what_happened: str) -> Exception:
-    return StrataError(reason) if (reason := reported()) else EngineEnded(f"{what_happened} {_NO_CAUSE}")
+def why_ended() -> Exception:
+    return StrataError(reason) if (reason := reported()) else EngineEnded(_NO_CAUSE)
 
 
 def reason_in(error: BaseException | None, is_starting: bool) -> str | None:

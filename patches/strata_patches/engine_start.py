@@ -8,10 +8,10 @@ from vllm.v1.engine import utils
 from strata_patches.replace import replace
 
 
-def apply(explain: Callable[[RuntimeError], Exception]) -> None:
+def apply(explain: Callable[[], Exception]) -> None:
     @replace(utils, "wait_for_engine_startup", expects=("launch",))
     def wait(stock: Any, *args: Any, **kwargs: Any) -> None:
         try:
             stock(*args, **kwargs)
-        except RuntimeError as error:
-            raise explain(error) from None
+        except RuntimeError:
+            raise explain() from None

@@ -20,7 +20,7 @@ def adopt_if_asked() -> None:
     sys.excepthook = last_words = LastWords()
     config_flag.apply(config_file.read_flags)
     listen_errors.apply(StrataError)
-    exit_status.apply(last_words.note_start, lambda: refusals.why_ended("The engine's process has ended."))
+    exit_status.apply(last_words.note_start, refusals.why_ended)
 
 
 class LastWords:
