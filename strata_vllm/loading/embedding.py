@@ -91,10 +91,8 @@ class GgufEmbeddingMethod(_HostEmbeddingMethod):
         gguf = self._weights.checkpoint.gguf
         assert gguf is not None
         (source,) = gguf.dense[EMBEDDING].parts
-        # With no GPU, torch reads the rows, and a mapped file that was cut short would end it with a bus error.
-        host = self._weights.host
-        hold = host.map_file if self._weights.device.type == "cuda" else host.read_file
-        self.table, self.qtype = hold(source.path, source.offset, source.num_bytes), source.qtype
+        self.table = self._weights.hold_embedding(source.num_bytes, (source.path, source.offset))
+        self.qtype = source.qtype
         self.head = PackedLinearMethod(head_sources(gguf), self._weights.device)  # loaded if the layer is the head too
         self.head.create_weights(layer)
 
@@ -107,7 +105,7 @@ class _FloatEmbeddingMethod(_HostEmbeddingMethod):
         self, layer: VocabParallelEmbedding, *args: Any, params_dtype: torch.dtype, **kwargs: Any
     ) -> None:
         self.qtype = FLOAT_TYPES[params_dtype]
-        self.table = self._weights.host.allocate(self.qtype.num_bytes(layer.org_vocab_size * layer.embedding_dim))
+        self.table = self._weights.hold_embedding(self.qtype.num_bytes(layer.org_vocab_size * layer.embedding_dim))
         rows = self.table.data.view(params_dtype).view(layer.org_vocab_size, -1)
         stub = torch.nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
         stub.weight_loader = lambda param, loaded_weight: rows.copy_(loaded_weight)
