@@ -15,7 +15,9 @@ _LENGTH_SETS_ROPE = ("longrope", "dynamic")
 def model_files(checkpoint: Checkpoint) -> list[Path]:
     if checkpoint.gguf:
         return list(checkpoint.gguf.paths)
-    return [checkpoint.path / "config.json", *sorted(checkpoint.path.glob("*.safetensors"))]
+    held: dict[Path, Path] = {file: file for file in checkpoint.files}  # a name may be another file's by now
+    names = [checkpoint.path / "config.json", *sorted({*checkpoint.path.glob("*.safetensors"), *checkpoint.files[1:]})]
+    return [held.get(name, name) for name in names]
 
 
 def fingerprint(files: Iterable[Path]) -> str:
@@ -36,7 +38,7 @@ def describe(checkpoint: Checkpoint, config: Any) -> dict[str, Any]:
         "indexer_kv_dtype": config.attention_config.indexer_kv_dtype,
         "unquantized_layers": cache.kv_cache_dtype_skip_layers,
         "state_dtypes": [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype],
-        "hf_overrides": model.hf_overrides,
+        "hf_overrides": checkpoint.adjustments,
         "rope_length": model.max_model_len if rope.get("rope_type") in _LENGTH_SETS_ROPE else None,
     }
 

@@ -8,11 +8,12 @@ from vllm.logger import init_logger
 
 from strata_placement.overrides import KV_CACHE_DTYPES
 from strata_placement.sizes import format_size
-from strata_vllm.checkpoint import Checkpoint, open_checkpoint
+from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.conversations import identity
 from strata_vllm.conversations.entries import FOLDER
 from strata_vllm.errors import StrataError
-from strata_vllm.options.settings import CHECKPOINT_KEY, KEY, Settings
+from strata_vllm.options.model import reopen_model
+from strata_vllm.options.settings import KEY, Settings
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -54,7 +55,7 @@ def choose_folder(config: VllmConfig) -> None:
     """Once vLLM has settled the types."""
     settings = Settings.parse(config.additional_config[KEY])
     if settings.disk_cache:
-        description = identity.describe(open_checkpoint(config.additional_config[CHECKPOINT_KEY]), config)
+        description = identity.describe(reopen_model(config.additional_config, wants_draft=False), config)
         folder = settings.state_dir / FOLDER / identity.folder_name(description)
         config.kv_transfer_config.kv_connector_extra_config |= {"folder": str(folder), "description": description}
         logger.info("Conversations are saved in %s, up to %s in all.", folder, format_size(settings.disk_cache))

@@ -76,7 +76,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--strata-trace", metavar="FILE", help="Record routing in this new file. Slows each step.")
     group.add_argument(
         "--strata-mtp",
-        metavar="auto|off|PATH",
+        metavar="auto|off|PATH|REPO[:QUANT]",
         help="The MTP block that drafts tokens. Without this, auto: the model's own, or an mtp-*.gguf beside it.",
     )
     group.add_argument(

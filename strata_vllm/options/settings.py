@@ -32,7 +32,7 @@ class Settings:
     libggml: Path | None
     profile: Path | None
     trace: Path | None
-    mtp: str = "auto"  # or "off", or a path
+    mtp: str = "auto"  # or "off", a path, or a repository
     draft_tokens: int | None = None  # None follows measured speeds
     draft_min_p: float = 0.0
     placement: PlanOptions = field(default_factory=PlanOptions)  # every flag of Strata's that the planner reads
@@ -56,7 +56,7 @@ class Settings:
             placement = parse_options({name: values.pop(name, None) for name in PARSERS if name not in VLLM_FLAGS})
         except PlanError as error:
             raise StrataError(str(error)) from error
-        if placement.mtp not in ("auto", "off"):
+        if placement.mtp not in ("auto", "off") and (placement.mtp[0] == "~" or os.path.exists(placement.mtp)):
             placement = replace(placement, mtp=str(_parse_path(placement.mtp)))
         settings = cls(
             gpu=placement.gpus[0] if placement.gpus else None,

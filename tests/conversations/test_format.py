@@ -63,16 +63,14 @@ def test_a_hit_needs_every_layer(tmp_path, missing, most, found):
 
 
 def folder_of(path, cache_dtype="auto", hf_overrides=None, max_model_len=4096):
-    model = SimpleNamespace(
-        hf_text_config=None, dtype="torch.bfloat16", hf_overrides=hf_overrides or {}, max_model_len=max_model_len
-    )
+    model = SimpleNamespace(hf_text_config=None, dtype="torch.bfloat16", max_model_len=max_model_len)
     cache = SimpleNamespace(
         cache_dtype=cache_dtype, kv_cache_dtype_skip_layers=[], mamba_cache_dtype="auto", mamba_ssm_cache_dtype="auto"
     )
     config = SimpleNamespace(
         model_config=model, cache_config=cache, attention_config=SimpleNamespace(indexer_kv_dtype="auto")
     )
-    checkpoint = SimpleNamespace(path=path, gguf=SimpleNamespace(paths=[path]))
+    checkpoint = SimpleNamespace(path=path, gguf=SimpleNamespace(paths=[path]), adjustments=hf_overrides or {})
     return identity.folder_name(identity.describe(checkpoint, config))
 
 
