@@ -6,6 +6,8 @@ from typing import Any
 
 import pynvml
 
+WERE_ALL_HIDDEN = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # by the user, and not by the CPU's platform
+
 
 @dataclass(frozen=True)
 class Card:

@@ -26,9 +26,9 @@ def choose_backends(args: Any, checkpoint: Checkpoint, oldest: Card) -> None:
     os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")
     if "gdn_prefill_backend" not in args.additional_config:
         args.gdn_prefill_backend = args.gdn_prefill_backend or "triton"
+    check_kv_type(args, checkpoint, oldest)
     is_usual_kv = args.kv_cache_dtype.startswith(_TRITON_KV_TYPES)
-    if is_usual_kv and not (args.attention_backend or args.attention_config.backend):
-        _check_kv_type(args.kv_cache_dtype, checkpoint, oldest)
+    if is_usual_kv and not _has_chosen_attention(args):
         args.attention_backend = AttentionBackendEnum.TRITON_ATTN
 
     needs_compilers = any(name in _chosen_names(args) for name in ("flashinfer", "cutedsl", "b12x"))
@@ -39,13 +39,19 @@ def choose_backends(args: Any, checkpoint: Checkpoint, oldest: Card) -> None:
     args.kernel_config.enable_cutedsl_warmup = False
 
 
-def _check_kv_type(kv_type: str, checkpoint: Checkpoint, card: Card) -> None:
+def check_kv_type(args: Any, checkpoint: Checkpoint, card: Card) -> None:
     """Sparse attention decodes fp8 by itself, on any card."""
-    if kv_type.startswith("fp8") and card.capability < OLDEST_WITH_FP8 and not checkpoint.config.get("indexer_budget"):
+    kv_type = args.kv_cache_dtype
+    lacks_fp8 = card.capability < OLDEST_WITH_FP8 and not checkpoint.config.get("indexer_budget")
+    if kv_type.startswith("fp8") and lacks_fp8 and not _has_chosen_attention(args):
         raise StrataError(
             f"--kv-cache-dtype {kv_type} needs an RTX 40 card or newer for this model, and {card} is older. Leave it "
             "out. With a CUDA 13 toolkit installed, you can instead add --attention-backend FLASHINFER."
         )
+
+
+def _has_chosen_attention(args: Any) -> bool:
+    return bool(args.attention_backend or args.attention_config.backend)
 
 
 def _chosen_names(args: Any) -> str:

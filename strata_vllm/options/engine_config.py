@@ -18,6 +18,7 @@ from strata_vllm.options import assigning, disk_cache, drafting, fit, planning
 from strata_vllm.options.assignment import Assignment, write_assignments
 from strata_vllm.options.backends import choose_backends
 from strata_vllm.options.model import open_model, set_model
+from strata_vllm.options.needs import check_needs
 from strata_vllm.options.settings import KEY, Settings
 from strata_vllm.options.unsupported import refuse_unsupported, refuse_with_gpu, refuse_with_stages
 
@@ -34,6 +35,7 @@ def prepare(args: Any) -> None:
     drafting.adopt_speculative_config(args)
     settings = Settings.parse(args.additional_config[KEY])
     refuse_unsupported(args)
+    check_needs(settings)
     cards = fit.offered_cards(settings)
     if cards:
         refuse_with_gpu(args)

@@ -7,7 +7,7 @@ from typing import Any
 from strata_kernels import ggml
 from strata_kernels.quant_types import F16
 from strata_placement import estimates
-from strata_placement.cards import OLDEST_WITH_BFLOAT16
+from strata_placement.cards import OLDEST_FOR_KERNELS, OLDEST_WITH_BFLOAT16
 from strata_placement.cost.calibration import ENGINE_RAM
 from strata_placement.ledger import RUNTIME_BYTES, SLACK_BYTES, SMALLEST_CHUNK, Ledger
 from strata_placement.model import needs_bfloat16
@@ -18,6 +18,7 @@ from strata_vllm.errors import StrataError
 from strata_vllm.experts.profile import read_profile
 from strata_vllm.memory import machine
 from strata_vllm.memory.cards import Card, is_named, visible_cards
+from strata_vllm.options.backends import check_kv_type
 from strata_vllm.options.settings import Settings
 
 SHORTEST_CONTEXT = 4096
@@ -32,7 +33,11 @@ def offered_cards(settings: Settings) -> list[Card]:
 def choose_card(settings: Settings) -> Card | None:
     """The one to serve from if there is no plan."""
     cards = offered_cards(settings)
-    return max(cards, key=lambda card: (card.capability >= OLDEST_WITH_BFLOAT16, card.total_bytes), default=None)
+    return max(cards, key=_suitability, default=None)
+
+
+def _suitability(card: Card) -> tuple[bool, bool, int]:
+    return card.capability >= OLDEST_WITH_BFLOAT16, card.capability >= OLDEST_FOR_KERNELS, card.total_bytes
 
 
 def check_unplanned(settings: Settings, card: Card | None) -> None:
@@ -64,6 +69,12 @@ def check_dtype(args: Any) -> None:
 
 def check_card(card: Card, checkpoint: Checkpoint, settings: Settings, args: Any) -> None:
     check_dtype(args)
+    if card.capability < OLDEST_FOR_KERNELS:
+        raise StrataError(
+            f"{card} is too old: Strata needs an RTX 20 card or newer. To serve on the CPU, slowly, hide it by setting "
+            "CUDA_VISIBLE_DEVICES to nothing."
+        )
+    check_kv_type(args, checkpoint, card)
     if card.capability < OLDEST_WITH_BFLOAT16 and needs_bfloat16(checkpoint.config):
         raise StrataError(f"{card} lacks bfloat16, which this model needs. Use an RTX 30 card or newer.")
 

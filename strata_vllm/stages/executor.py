@@ -9,7 +9,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
-from strata_patches import unnamed_queues
+from strata_patches import small_queues, unnamed_queues
 from strata_vllm.options.assignment import read_assignments
 from strata_vllm.options.settings import FUNDS_KEY
 
@@ -18,6 +18,7 @@ class StageExecutor(MultiprocExecutor):
     def _init_executor(self) -> None:
         self._assignments = read_assignments(self.vllm_config.additional_config)
         self._has_cards = self._assignments[0].card is not None
+        small_queues.apply()
         unnamed_queues.apply()
         if not self._has_cards:
             resolve_obj_by_qualname(self.parallel_config.worker_cls)  # imported once, for every fork

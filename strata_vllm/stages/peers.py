@@ -11,7 +11,7 @@ from tqdm import tqdm
 from vllm.distributed import get_pp_group
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from strata_patches import unnamed_queues
+from strata_patches import small_queues, unnamed_queues
 from strata_vllm.options.assignment import Assignment
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ def join(worker: Any, assignments: Sequence[Assignment]) -> None:
         VLLM_DISTRIBUTED_USE_SPLIT_GROUP="0",
         VLLM_PP_TRANSPORT="nccl",  # with which vLLM sets up no transport, and uses the one that it is given
     )
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    small_queues.apply()
     unnamed_queues.apply()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore in /dev/shm
     worker.local_rank = 0  # vLLM takes it for the device

@@ -1,15 +1,19 @@
 """NVML and the CUDA driver are pretended. The state folder is real."""
 
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.cli.main import main
+from strata_vllm.errors import StrataError
 from strata_vllm.memory import cards
+from strata_vllm.options.needs import check_needs
+from strata_vllm.options.settings import Settings
 from tests.support.pretended_cards import CARDS, pretend_cards
 
 
@@ -31,8 +35,9 @@ def cuda(monkeypatch, tmp_path):
     }.items():
         monkeypatch.setattr(name, giving(answer))
     monkeypatch.setattr("torch.version.cuda", "13.2")
-    monkeypatch.setattr("strata_vllm.cli.checks.host.LITTLE_DISK", 0)
+    monkeypatch.setattr("strata_vllm.checks.host.LITTLE_DISK", 0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "kernels"))
     return cuda
 
 
@@ -61,7 +66,7 @@ def giving(answer):
 
 def test_a_sound_machine_passes_and_is_left_as_it_was(doctor, cuda, tmp_path):
     status, output = doctor()
-    topics = ["vLLM", "Driver", "Card", "Link", "Pinning", "Compiler", "CPU", "RAM", "State"]
+    topics = ["vLLM", "Driver", "Card", "Link", "Pinning", "Compiler", "Kernels", "CPU", "RAM", "State"]
     assert (status, re.findall(r"\bok (\w+)", output)) == (0, topics)
     assert "GPU 1 (NVIDIA GeForce RTX 4090): PCIe 4 x16, 25.0 GB/s" in output and "at least 1,024 MiB" in output
     assert set(cuda.opened) == {1} and not cuda.pinned and not list(tmp_path.iterdir())
@@ -77,7 +82,7 @@ def nvml_error(name):
         ("strata_vllm.options.version.version", "0.36.1", r"FAIL vLLM .* pip install 'vllm==0.35.\*'"),
         ("pynvml.nvmlInit", nvml_error("LIB_RM_VERSION_MISMATCH"), "FAIL Driver .* Reboot"),
         ("pynvml.nvmlInit", nvml_error("LIBRARY_NOT_FOUND"), "warn Driver none is installed .* --gpus all"),
-        ("pynvml.nvmlSystemGetCudaDriverVersion", 12080, r"FAIL Driver .* CUDA 12\.8, but .* driver for CUDA 13"),
+        ("pynvml.nvmlSystemGetCudaDriverVersion", 12080, r"FAIL Driver .* CUDA 12\.8, but .* driver 580 or newer"),
         ("strata_vllm.memory.cards.list_cards", [], "warn Cards none is found Strata will serve on the CPU"),
         ("strata_vllm.memory.cards.list_cards", CARDS[:1], "warn Cards CUDA_VISIBLE_DEVICES hides all 1"),
         ("strata_vllm.memory.cards.list_cards", nvml_error("GPU_IS_LOST"), "FAIL Cards .* GPU is lost .* `dmesg`"),
@@ -89,6 +94,8 @@ def nvml_error(name):
         ("pynvml.nvmlDeviceGetCurrPcieLinkWidth", nvml_error("NOT_SUPPORTED"), "ok Link .* width unknown, 25.0 GB/s"),
         ("platform.release", "5.15.167.4-microsoft-standard-WSL2", r"warn Pinning .* \.wslconfig"),
         ("shutil.which", None, "FAIL Compiler .* Install gcc"),
+        ("shutil.which", "/bin/false", "FAIL Compiler .* build-essential"),
+        ("shutil.disk_usage", SimpleNamespace(free=100 * MIB), "FAIL Kernels .* TRITON_CACHE_DIR"),
         ("sysconfig.get_path", "none", "FAIL Compiler .* python3-dev"),
         ("strata_kernels.ggml.has_avx2", False, "warn CPU .* no AVX2 .* --strata-libggml"),
         ("strata_vllm.options.host_budgets.spare_ram", 12 * GIB, "warn RAM .* may take 12.0 GiB .* SSD"),
@@ -133,3 +140,46 @@ def test_the_state_folder(doctor, tmp_path):
     assert re.search(r"warn State .*plans/a\.damaged", doctor("--strata-state-dir", str(tmp_path))[1])
     status, output = doctor("--strata-state-dir", str(tmp_path / "plans" / "a.damaged" / "state"))
     assert status == 1 and re.search("FAIL State .* Not a directory .* --strata-state-dir", output)
+
+
+@pytest.mark.parametrize(
+    ("function", "answer", "expected"),
+    [
+        ("pynvml.nvmlSystemGetCudaDriverVersion", 12080, "driver 580 or newer"),
+        ("shutil.which", None, "Install gcc"),
+        ("sysconfig.get_path", "none", "python3-dev"),
+        ("shutil.disk_usage", SimpleNamespace(free=MIB), "TRITON_CACHE_DIR.*--strata-state-dir"),
+    ],
+)
+def test_a_server_makes_the_fatal_checks_without_starting_cuda(cuda, monkeypatch, function, answer, expected):
+    check_needs(Settings.parse({}))
+    monkeypatch.setattr(function, giving(answer))
+    with pytest.raises(StrataError, match=expected):
+        check_needs(Settings.parse({}))
+    assert not cuda.calls
+
+
+def test_a_full_disk_does_not_stop_a_server_that_has_started_before(cuda, monkeypatch, tmp_path):
+    for folder in ("kernels/hash", "strata/profiles"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.setattr("shutil.disk_usage", giving(SimpleNamespace(free=0)))
+    check_needs(Settings.parse({}))
+    (tmp_path / "kernels/hash").rmdir()
+    with pytest.raises(StrataError, match="Kernels"):
+        check_needs(Settings.parse({}))
+
+
+@pytest.mark.parametrize(
+    ("error", "is_hidden", "is_refused"),
+    [
+        ("LIB_RM_VERSION_MISMATCH", False, True),
+        ("LIB_RM_VERSION_MISMATCH", True, False),
+        ("DRIVER_NOT_LOADED", False, False),
+    ],
+)
+def test_a_sick_driver_is_not_taken_for_a_machine_with_no_card(cuda, monkeypatch, error, is_hidden, is_refused):
+    monkeypatch.setattr(cards, "list_cards", list)
+    monkeypatch.setattr(cards, "WERE_ALL_HIDDEN", is_hidden)
+    monkeypatch.setattr(pynvml, "nvmlInit", giving(nvml_error(error)))
+    with pytest.raises(StrataError, match="Reboot") if is_refused else nullcontext():
+        check_needs(Settings.parse({}))

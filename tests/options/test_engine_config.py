@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields
 import pytest
 from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from strata_patches import hidden_packages
 from strata_placement.sizes import GIB
@@ -125,6 +126,21 @@ def test_fp8_kv_halves_what_a_conversation_needs_of_the_card(start, full_size):
         return int(re.search(r"([\d,]+) MiB too little", str(refusal.value))[1].replace(",", ""))
 
     assert lacking() - lacking(kv_cache_dtype="fp8") == 12 * 2 * 2 * 256 * 262144 // 2**20
+
+
+def test_fp8_kv_on_a_card_without_it_needs_the_users_own_back_end(start):
+    with pytest.raises(SystemExit, match=r"fp8 needs an RTX 40 card .*RTX 3060.* --attention-backend FLASHINFER"):
+        start(strata_gpus="0", kv_cache_dtype="fp8")
+    args = start(strata_gpus="0", kv_cache_dtype="fp8", attention_backend="FLASHINFER")
+    assert args.attention_backend == "FLASHINFER" and "STRATA_HIDDEN_PACKAGES" not in os.environ
+    assert start(strata_gpus="1", kv_cache_dtype="fp8").attention_backend == AttentionBackendEnum.TRITON_ATTN
+    assert os.environ["STRATA_HIDDEN_PACKAGES"] == "flashinfer cutlass"
+
+
+def test_a_pascal_card_is_refused(start, monkeypatch):
+    monkeypatch.setattr(fit, "visible_cards", lambda: [IdleCard(0, "GPU-aa", "GTX 1080 Ti", (6, 1), 11 * GIB)])
+    with pytest.raises(SystemExit, match=r"GTX 1080 Ti\) is too old"):
+        start()
 
 
 def test_sparse_attention_refuses_fp8_with_no_gpu(start, monkeypatch):

@@ -1,5 +1,6 @@
 """`vllm serve` on users' cards, with stand-ins for NVML and the driver. No kernel runs."""
 
+import re
 import subprocess
 import sys
 
@@ -21,7 +22,8 @@ def flash_next(tmp_path_factory):
 
 
 def test_an_rtx_50_behind_a_pascal_card_gets_bfloat16_and_the_tested_back_ends(flash_next, tmp_path):
-    start = start_on("61:8,120:16", flash_next, tmp_path, "--strata-gpus", "1", "--kv-cache-dtype", "fp8")
+    forked = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # the engine then has all that the server has cached
+    start = start_on("61:8,120:16", flash_next, tmp_path, "--strata-gpus", "1", "--kv-cache-dtype", "fp8", env=forked)
 
     assert start.choices == {"capability": 120, "dtype": "torch.bfloat16", **TESTED}
     assert not start.has_started_cuda
@@ -50,3 +52,12 @@ def test_the_users_own_back_ends_stand(flash_next, tmp_path):
 
     assert (choices["attention"], choices["delta_net"]) == ("FLASH_ATTN", "flashinfer")
     assert "flashinfer" in choices["compiled"]
+
+
+@pytest.mark.slow
+def test_an_old_driver_and_a_missing_compiler_are_named_before_the_hub_is_asked(tmp_path):
+    env = {"STAND_IN_CUDA": "12080", "CC": "no-such-compiler", "HF_HUB_OFFLINE": "1"}
+    start = start_on("86:12", "owner/model:Q4_K_M", tmp_path, env=env)
+
+    assert start.status == 1 and "Traceback" not in start.log and not start.has_started_cuda
+    assert re.search(r"cannot start: Driver: 570\.86.* driver 580 or newer.* Compiler: .*Install gcc", start.log)

@@ -44,9 +44,10 @@ def layers_in_profile(folder):
     return {key // NUM_EXPERTS for keys in profiles for key in keys}
 
 
-def shared_inodes(pid):
-    areas = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    return {int(area.split()[4]) for area in areas if " /dev/shm/" in area}
+def shared_files(pid):
+    """Those in /dev/shm that it maps: their sizes, by inode."""
+    areas = [area.split() for area in Path(f"/proc/{pid}/maps").read_text().splitlines() if " /dev/shm/" in area]
+    return {int(area[4]): int(area[0].split("-")[1], 16) - int(area[0].split("-")[0], 16) for area in areas}
 
 
 def short_case(folder, num_tokens):
@@ -157,8 +158,9 @@ def test_a_stalled_stage_is_named_and_its_death_leaves_nothing_behind(rig):
     processes = psutil.Process(rig.server.process.pid).children(recursive=True)
     middle = int(re.search(r"Worker_PP1 pid=(\d+)", rig.log())[1])
     assert middle in [process.pid for process in processes]
-    mapped = {inode for process in processes for inode in shared_inodes(process.pid)}
-    assert mapped and mapped.isdisjoint(entry.inode() for entry in os.scandir("/dev/shm"))  # so no kill can leave any
+    mapped = {inode: size for process in processes for inode, size in shared_files(process.pid).items()}
+    assert mapped.keys().isdisjoint(entry.inode() for entry in os.scandir("/dev/shm"))  # so no kill can leave any
+    assert 0 < sum(mapped.values()) < 16 << 20  # so Docker's 64 MiB are enough for eight
 
     start = len(rig.log())
     (rig.folder / "stall-1").touch()

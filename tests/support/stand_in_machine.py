@@ -35,9 +35,6 @@ def start_on(cards, model, folder, *flags, env=None):
         "STAND_IN_CUDA_LOG": str(folder / "cuda.log"),
         "LD_LIBRARY_PATH": str(folder),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # the engine then has all that the server has cached
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
         **(env or {}),
     }
     command = [Path(sys.executable).with_name("vllm"), "serve", model, "--plugin", "strata", *flags]

@@ -1,5 +1,6 @@
 /* Built as both libnvidia-ml.so.1 and libcuda.so.1. NVML describes the cards in STAND_IN_CARDS, as in "75:11,120:16"
-   (capability and GiB). CUDA has no device, and writes the id of each process that starts it to STAND_IN_CUDA_LOG. */
+   (capability and GiB), and a driver for the version in STAND_IN_CUDA.
+   CUDA has no device, and writes the id of each process that starts it to STAND_IN_CUDA_LOG. */
 
 #include <stdint.h>
 #include <stdio.h>
@@ -7,7 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, NVML_NOT_SUPPORTED = 3, NVML_NOT_FOUND = 6, CUDA_NO_DEVICE = 100, CUDA_NOT_FOUND = 500 };
+enum { SUCCESS = 0, NVML_NOT_SUPPORTED = 3, NVML_NOT_FOUND = 6 };
+enum { CUDA_NOT_INITIALIZED = 3, CUDA_NO_DEVICE = 100, CUDA_NOT_FOUND = 500 };
 
 typedef struct { int capability, gib; } Card;
 static Card cards[8];
@@ -69,6 +71,7 @@ int cuInit(unsigned flags) {
     return CUDA_NO_DEVICE;
 }
 
+int cuDeviceGetCount(int *count) { return CUDA_NOT_INITIALIZED; }
 int cuDriverGetVersion(int *version) { return *version = cuda_version(), SUCCESS; }
 
 /* CUDA's runtime finds every call through this one, just before it starts the driver. */

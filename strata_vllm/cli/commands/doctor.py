@@ -8,7 +8,7 @@ from pathlib import Path
 
 from strata_placement.overrides import or_auto
 from strata_placement.sizes import MIB, parse_size
-from strata_vllm.cli.checks import Finding
+from strata_vllm.checks import Finding
 from strata_vllm.errors import StrataError
 from strata_vllm.options.settings import Settings
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _examine(state_dir: Path, pin_bytes: int | None) -> Iterator[Finding]:
-    from strata_vllm.cli.checks import gpus, host, software
+    from strata_vllm.checks import gpus, host, software
     from strata_vllm.options.host_budgets import spare_ram
 
     yield software.check_vllm()
@@ -53,6 +53,7 @@ def _examine(state_dir: Path, pin_bytes: int | None) -> Iterator[Finding]:
         yield finding
     if has_gpu:
         yield software.check_compiler()
+        yield host.check_kernel_folder()
     yield host.check_cpu(has_gpu)
     yield host.check_ram()
     yield host.check_state_folder(state_dir)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sysconfig
 from importlib.metadata import version
 from pathlib import Path
@@ -9,9 +10,10 @@ from pathlib import Path
 import pynvml
 import torch
 
-from strata_vllm.cli.checks import Finding
+from strata_vllm.checks import Finding
 from strata_vllm.options.version import SUPPORTED, is_supported
 
+_FIRST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 _NVML_FIXES = {
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The driver was updated while the old one was loaded. Reboot.",
     pynvml.NVML_ERROR_NO_PERMISSION: "Give your user access to /dev/nvidia*.",
@@ -42,7 +44,8 @@ def check_driver() -> Finding:
         advice = "Install vLLM in a new environment, so that it brings its own torch."
         return Finding("Driver", f"{fact}, but torch is built without CUDA", advice, is_fatal=True)
     if cuda // 1000 < (major := int(built_for.partition(".")[0])):  # within a major version, an older driver serves
-        advice = f"Install a driver for CUDA {major} or later."
+        needed = f"driver {_FIRST_DRIVERS[major]}" if major in _FIRST_DRIVERS else f"a driver for CUDA {major}"
+        advice = f"Install {needed} or newer (under WSL2, on Windows)."
         return Finding("Driver", f"{fact}, but torch is built for {built_for}", advice, is_fatal=True)
     return Finding("Driver", fact)
 
@@ -54,7 +57,12 @@ def check_compiler() -> Finding:
     )
     if compiler is None:
         return Finding("Compiler", "none is found", "Triton needs one. Install gcc, or correct CC.", is_fatal=True)
-    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+    headers = Path(sysconfig.get_path("include", "posix_prefix"))
+    if not (headers / "Python.h").exists():
         advice = "Triton needs it. Install Python's headers: python3-dev on Debian and Ubuntu."
         return Finding("Compiler", f"{compiler}, but there is no Python.h", advice, is_fatal=True)
+    command = [compiler, "-E", "-I", str(headers), "-o", os.devnull, "-x", "c", "-"]
+    if subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True).returncode:
+        advice = "Triton needs the C library's headers too: build-essential on Debian and Ubuntu."
+        return Finding("Compiler", f"{compiler} fails on Python.h", advice, is_fatal=True)
     return Finding("Compiler", compiler)

@@ -1,6 +1,5 @@
 """The cards, their links, and the RAM that can be pinned for them."""
 
-import os
 import platform
 from collections.abc import Iterator
 
@@ -8,7 +7,7 @@ import pynvml
 
 from strata_placement.cards import OLDEST_FOR_KERNELS, OLDEST_WITH_BFLOAT16
 from strata_placement.sizes import format_size
-from strata_vllm.cli.checks import Finding
+from strata_vllm.checks import Finding
 from strata_vllm.memory import cards
 from strata_vllm.memory.cards import Card
 from strata_vllm.probing import link, pinning
@@ -84,12 +83,8 @@ def _check_pinning(card: Card, wanted: int) -> Finding:
         return Finding("Pinning", f"not tried: {error}", _CUDA_FIX)
     is_limited, advice = pinned < wanted, []
     if is_limited:
-        advice.append(
-            "Experts beyond that are read from disk, which is slower. Free some RAM, or take a smaller quant."
-        )
+        advice.append("Experts beyond that are copied from the model's files as they are needed, which is slower.")
     if "microsoft" in platform.release().lower():
-        advice.append("Under WSL2, Windows limits pinning to about half of the RAM. Raise `memory` in .wslconfig.")
-        if os.environ.get("VLLM_WSL2_ENABLE_PIN_MEMORY") != "1":
-            advice.append("Set VLLM_WSL2_ENABLE_PIN_MEMORY=1, or vLLM leaves its own buffers unpinned.")
+        advice.append("Under WSL2, Windows pins half of the RAM at most, and often 1 GB. Raise `memory` in .wslconfig.")
     fact = f"the driver stops at {format_size(pinned)}" if is_limited else f"at least {format_size(pinned)}"
     return Finding("Pinning", fact, " ".join(advice), is_fatal=is_limited and not pinned)

@@ -1,4 +1,4 @@
-"""What `strata doctor` checks."""
+"""What `strata doctor` checks. A server that is starting makes the quick checks too."""
 
 from dataclasses import dataclass
 
