@@ -24,7 +24,10 @@ from strata_vllm.errors import StrataError
 
 _FILE = "STRATA_REFUSAL_FILE"
 _FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
-_NO_CAUSE = "The engine has ended. If the log above gives no cause, look in dmesg: the system kills processes when RAM runs out."
+_NO_CAUSE = (
+    "The engine has ended. If the log above gives no cause, look in dmesg: "
+    "the system kills processes when RAM runs out."
+)
 
 
 class EngineEnded(RuntimeError):

@@ -7,19 +7,15 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 
 from strata_vllm.checkpoint import Checkpoint
-from strata_vllm.conversations.identity import fingerprint, model_files
 from strata_vllm.conversations.layers import find_layers
 from strata_vllm.conversations.messages import NeededLayers
 from strata_vllm.conversations.space import Space
 from strata_vllm.conversations.transfers import Transfers
-from strata_vllm.errors import StrataError
 
 
 def open_transfers(runner: Any, checkpoint: Checkpoint, check: Callable[[], None]) -> Transfers:
     connector = get_kv_transfer_group()
     chosen = connector.chosen
-    if fingerprint(model_files(checkpoint)) != chosen["description"]["fingerprint"]:
-        raise StrataError(f"{checkpoint.path} changed while it was loaded. Start again once nothing is writing to it.")
     drafts = {name for name, layer in runner.get_kv_cache_layer_configs().items() if layer.is_draft}
     layers = find_layers(runner.kv_cache_config, connector.caches, runner.vllm_config, drafts, chosen["draft"])
     needed = [layer for layer in layers if not layer.is_draft]

@@ -23,6 +23,7 @@ LARGEST = 1 << 18
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = ("", "~", "null")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]*)?([eE][-+]?[0-9]+)?|-?\.[0-9]+")
+_NOT_YAML = (yaml.YAMLError, RecursionError, ValueError, OverflowError)  # the last two from escapes such as \Uffffffff
 _WITH_COMMAS = ("--strata-gpus", "--strata-split", "--strata-helpers", "--strata-reserve")
 
 
@@ -42,13 +43,16 @@ class _Composer(yaml.BaseLoader):
 def read_flags(path: str, actions: Mapping[str, argparse.Action]) -> list[str]:
     """`actions` are the parser's, by each of their flags."""
     try:
-        return list(_flags(_settings(Path(path).expanduser()), actions))
+        return list(_flags(_settings(Path(os.path.expanduser(path))), actions))
+    except StrataError:
+        raise
     except _Fault as fault:
         raise StrataError(f"{path}{fault}") from None
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key
         line = (error.context_mark or error.problem_mark).line + 1  # type: ignore[union-attr]
-        raise StrataError(f"{path}, line {line}: this is not YAML: {error.problem}. Write `name: value`.") from None
-    except (yaml.YAMLError, RecursionError):
+        fix = "Write `name: value`, with plain spaces and no tabs."
+        raise StrataError(f"{path}, line {line}: this is not YAML: {error.problem!s:.100}. {fix}") from None
+    except _NOT_YAML:
         raise StrataError(f"{path} is not YAML text. Save it as UTF-8, with a `name: value` on each line.") from None
     except OSError as error:
         raise StrataError(f"--config {path} cannot be read: {error.strerror}.") from None
@@ -56,9 +60,9 @@ def read_flags(path: str, actions: Mapping[str, argparse.Action]) -> list[str]:
 
 def asks_for_strata(path: str) -> bool:
     """Also if the file has faults, which are then Strata's to report."""
-    with suppress(OSError, RuntimeError, StrataError):
-        data = _read(Path(path).expanduser())
-        with suppress(yaml.YAMLError, RecursionError):
+    with suppress(OSError, StrataError):
+        data = _read(Path(os.path.expanduser(path)))
+        with suppress(*_NOT_YAML):
             if isinstance(root := yaml.compose(data, yaml.BaseLoader), MappingNode):
                 return any(_asks(_flag(key), value) for key, value in root.value if isinstance(key, ScalarNode))
         return re.search(rb"(?im)^[^#]*plugin\W*strata", data) is not None
@@ -133,7 +137,8 @@ def _words(flag: str, node: Node, actions: Mapping[str, argparse.Action]) -> lis
         if action.nargs == 0 or (action.nargs == "?" and text.lower() in _SWITCH):
             return _switch(flag, node, actions)
         return [flag, text] if flag == "--model" else [f"{flag}={text}"]  # vLLM looks for the word --model
-    if action.type is json.loads or (isinstance(node, MappingNode) and action.type not in (None, str, str.lower)):
+    may_take_json = action.nargs is None and action.type not in (None, str, str.lower)
+    if action.type is json.loads or (may_take_json and isinstance(node, MappingNode)):
         return [f"{flag}={json.dumps(_as_json(flag, node))}"]
     is_repeated = isinstance(action, argparse._AppendAction)
     if isinstance(node, MappingNode) or not (action.nargs not in (None, 0, "?") or is_repeated or flag in _WITH_COMMAS):
@@ -157,7 +162,7 @@ def _text(flag: str, node: Node) -> str:
     if not text.strip() or (not node.style and text.lower() in _NOTHING):
         raise _Fault(node, f"{flag[2:]} has no value. Give it one, or remove it. A # starts a comment.")
     if re.fullmatch(r"\$\{\w+\}|\$[A-Z_]+", text):
-        raise _Fault(node, f"{flag[2:]} is {text}, but a file has no variables. Write the value, or use the flag.")
+        raise _Fault(node, f"{flag[2:]} is {text[:60]}, but a file has no variables. Write the value, or use the flag.")
     if "\0" in text:
         raise _Fault(node, f"{flag[2:]} holds a zero byte. Use single quotes around a value with backslashes.")
     return os.path.expanduser(text) if text.startswith("~/") and flag != "--api-key" else text

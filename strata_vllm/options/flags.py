@@ -93,7 +93,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--strata-disk-cache",
         metavar="SIZE|off",
         help="Keep up to this much of conversations' KV and recurrent state in the state folder, for later requests "
-        "and later starts. Without this, off.",
+        "and later starts. The files are as private as the prompts. Without this, off.",
     )
 
 

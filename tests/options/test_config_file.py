@@ -1,5 +1,8 @@
 """A --config file gives what the same flags give on the command line, through vLLM's own parser."""
 
+import random
+from contextlib import suppress
+
 import pytest
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -57,12 +60,15 @@ def parse(parser, tmp_path):
         ("allowed-origins: [http://a]", ["--allowed-origins", '["http://a"]']),
         ("allowed-origins: []", ["--allowed-origins", "[]"]),
         ("middleware: [a.b, c.d]", ["--middleware", "a.b", "--middleware", "c.d"]),
-        ("hf-overrides: {a: 1e6, b: [off, '1', 1:24], c: null}", ["--hf-overrides", '{"a": 1e6, "b": [false, "1", "1:24"], "c": null}']),
+        (
+            "hf-overrides: {a: 1e6, b: [off, '1', 1:24], c: null}",
+            ["--hf-overrides", '{"a": 1e6, "b": [false, "1", "1:24"], "c": null}'],
+        ),
         ("hf-overrides.a.b_c: 1\nhf_overrides.d: 2", ["--hf-overrides", '{"a": {"b_c": 1}, "d": 2}']),
         (b"\xef\xbb\xbfport: 1\r\napi-key: \xc3\xa9\r\n", ["--port", "1", "--api-key", "é"]),
         ("port: 1\r\n".encode("utf-16"), ["--port", "1"]),
     ],
-)  # fmt: skip
+)
 def test_a_file_equals_its_flags(parser, parse, content, words):
     assert vars(parse(content)) == vars(parser.parse_args(["serve", "m", *words]))
 
@@ -91,7 +97,10 @@ def test_lists_and_home_folders_reach_the_settings(parse, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        *((f"port: 1\napi-key: {value}", "line 2: api-key has no value") for value in ("", "''", "~", "#secret", "[a, '']")),
+        *(
+            (f"port: 1\napi-key: {value}", "line 2: api-key has no value")
+            for value in ("", "''", "~", "#secret", "[a, '']")
+        ),
         ("api-key: []", "empty list"),
         ("api-key: ${KEY}", "no variables"),
         ("api-key: {{KEY}}", "in quotes"),
@@ -117,7 +126,7 @@ def test_lists_and_home_folders_reach_the_settings(parse, monkeypatch):
         pytest.param("a: " + "[" * 600, "not YAML", id="deep"),
         pytest.param("#" * (config_file.LARGEST + 1), "over 256 KiB", id="large"),
     ],
-)  # fmt: skip
+)
 def test_refusals_name_the_cause_and_show_no_key(parse, content, message):
     with pytest.raises(StrataError, match=message) as refusal:
         parse(content)
@@ -128,3 +137,20 @@ def test_refusals_name_the_cause_and_show_no_key(parse, content, message):
 def test_what_is_no_file_is_refused(tmp_path, name, message):
     with pytest.raises(StrataError, match=message):
         config_file.read_flags(str(tmp_path / name), {})
+
+
+def test_a_mangled_file_is_read_or_refused(parser, tmp_path):
+    draw, path = random.Random(0), tmp_path / "serve.yaml"
+    actions = parser._subparsers._group_actions[0].choices["serve"]._option_string_actions
+    pieces = [*"[]{}:,-?'\"#&*!|>%.~ \t\n", ": ", "\n  ", '"\\Uffffffff"', "null", "1e999", "\xa0", "hf-overrides.a"]
+    outcomes = set()
+    for _ in range(600):
+        text = "plugin: strata\napi-key: [a, b]\nenforce-eager: no\nhf-overrides:\n  a: {b: [1, 2.5]}\n"
+        for at in draw.sample(range(len(text)), 2):
+            text = text[:at] + draw.choice(pieces) + text[at + draw.randrange(3) :]
+        path.write_text(text)
+        outcomes.add(config_file.asks_for_strata(str(path)))
+        with suppress(StrataError):
+            assert all(isinstance(word, str) for word in config_file.read_flags(str(path), actions))
+            outcomes.add("read")
+    assert outcomes == {True, False, "read"}

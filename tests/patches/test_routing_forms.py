@@ -18,8 +18,9 @@ CONFIG = {
     "moe_norm_min": 1e-12, "router_jitter_noise": 0.01, "input_jitter_noise": 0, "expert_selection_fn": "sigmoid",
 }  # fmt: skip
 PLAIN = {
-    "top_k": 2, "global_num_experts": EXPERTS, "renormalize": True, "use_grouped_topk": False, "scoring_func": "softmax",
-    "custom_routing_function": None, "routed_scaling_factor": 1.0, "e_score_correction_bias": None,
+    "top_k": 2, "global_num_experts": EXPERTS, "renormalize": True, "use_grouped_topk": False,
+    "scoring_func": "softmax", "custom_routing_function": None, "routed_scaling_factor": 1.0,
+    "e_score_correction_bias": None,
 }  # fmt: skip
 RAW, SIGMOID, SCALED = {"renormalize": False}, {"scoring_func": "sigmoid"}, {"routed_scaling_factor": SCALE}
 BIASED, GROUPED = {"e_score_correction_bias": BIAS}, {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
@@ -30,17 +31,33 @@ FORMS = {
     "softmax of the chosen": ("granitemoe.GraniteMoeTopKRouter", {}, {}),
     "softmax, biased": ("ernie4_5_moe.Ernie4_5_MoeTopKRouter", {}, BIASED),
     "softmax, scaled": ("deepseek_v2.DeepseekV2TopkRouter", {"topk_method": "greedy"}, RAW | SCALED),
-    "softmax, grouped": ("deepseek_v2.DeepseekV2TopkRouter", {"topk_method": "group_limited_greedy"}, RAW | SCALED | GROUPED),
+    "softmax, grouped": (
+        "deepseek_v2.DeepseekV2TopkRouter",
+        {"topk_method": "group_limited_greedy"},
+        RAW | SCALED | GROUPED,
+    ),
     "sigmoid": ("cohere2_moe.Cohere2MoeTopKRouter", {}, SIGMOID),
     "sigmoid, raw": ("cohere2_moe.Cohere2MoeTopKRouter", {"norm_topk_prob": False}, SIGMOID | RAW),
     "sigmoid, biased": ("minimax_m2.MiniMaxM2TopKRouter", {}, SIGMOID | BIASED),
     "sigmoid, biased and scaled": ("afmoe.AfmoeTokenChoiceRouter", {}, SIGMOID | BIASED | SCALED),
     "sigmoid, scaled": ("afmoe.AfmoeTokenChoiceRouter", {}, SIGMOID | SCALED),
     "sigmoid, grouped": ("glm4_moe.Glm4MoeTopkRouter", {}, SIGMOID | BIASED | SCALED | GROUPED),
-    "sigmoid, grouped, raw": ("glm4_moe.Glm4MoeTopkRouter", {"norm_topk_prob": False}, SIGMOID | BIASED | SCALED | GROUPED | RAW),
-    "Phi's function": ("phimoe.PhimoeTopKRouter", {}, RAW | {"custom_routing_function": "phimoe.phimoe_routing_function"}),
-    "Cohere's function": ("cohere2_moe.Cohere2MoeTopKRouter", {}, {"custom_routing_function": "cohere2_moe.token_choice_with_bias"}),
-}  # fmt: skip
+    "sigmoid, grouped, raw": (
+        "glm4_moe.Glm4MoeTopkRouter",
+        {"norm_topk_prob": False},
+        SIGMOID | BIASED | SCALED | GROUPED | RAW,
+    ),
+    "Phi's function": (
+        "phimoe.PhimoeTopKRouter",
+        {},
+        RAW | {"custom_routing_function": "phimoe.phimoe_routing_function"},
+    ),
+    "Cohere's function": (
+        "cohere2_moe.Cohere2MoeTopKRouter",
+        {},
+        {"custom_routing_function": "cohere2_moe.token_choice_with_bias"},
+    ),
+}
 
 
 def by_expert(weights, ids):

@@ -22,16 +22,16 @@ ONE = ["--max-model-len", "64", "--worker-cls", WORKER, *(["--strata-gpus", "0:4
 TWO = [*ONE[:4], "--strata-split", "2", *(["--strata-gpus", "0:4GiB,0:4GiB"] if HAS_GPU else [])]
 
 
-def ending_of(server):
-    assert server.process.wait(300) == 1
+def ending_of(server, status=1):
+    assert server.process.wait(300) == status
     log = server.log.read_text()
     return log.splitlines()[-1], "Traceback" in log
 
 
-def failed_start(folder, flags, **env):
+def failed_start(folder, flags, status=1, **env):
     command = vllm_command(tiny_model("qwen3moe").quantized, "--strata-state-dir", str(folder), *flags)
     with launch(command, log=folder / "log", env=env) as server:
-        return ending_of(server)
+        return ending_of(server, status)
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,7 @@ def test_a_refused_start_ends_with_the_reason(tmp_path, flags, place, method):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--max-model-len", "1M"], "max_model_len"),
+        (["--max-num-seqs", "8", "--max-num-batched-tokens", "4"], "max_num_batched_tokens (4)"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),
         (["--ssl-keyfile", "absent.pem"], "--ssl-keyfile absent.pem is missing"),
         (["--config=absent.yaml"], "absent.yaml cannot be read"),
@@ -109,6 +109,12 @@ def test_a_server_that_is_told_to_stop_exits_with_0(tmp_path, send):
     with serving(tiny_model("qwen3moe").quantized, tmp_path, *ONE, env={"FAILS_IN": ""}) as (server, _):
         send(server.process.pid, signal.SIGTERM)
         assert server.process.wait(60) == 0
+
+
+@slow
+def test_a_start_that_is_told_to_stop_says_so(tmp_path):
+    ending = failed_start(tmp_path, ONE, -signal.SIGINT, FAILS_IN="load:stopped")
+    assert ending == ("Strata cannot start: It was told to stop.", False)
 
 
 OFFLINE = f"""

@@ -8,12 +8,14 @@ from tests.support.serving import check_answers, serving
 from tests.support.tiny_models import END_OF_TEXT, HIDDEN, NUM_EXPERTS, VOCAB, tiny_model
 
 COMMON = {
-    "vocab_size": VOCAB, "hidden_size": HIDDEN, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64,
-    "num_key_value_heads": 2, "max_position_embeddings": 256, "tie_word_embeddings": False, "pad_token_id": None,
-    "bos_token_id": END_OF_TEXT, "eos_token_id": END_OF_TEXT,
+    "vocab_size": VOCAB, "hidden_size": HIDDEN, "num_hidden_layers": 2, "num_attention_heads": 2,
+    "intermediate_size": 64, "num_key_value_heads": 2, "max_position_embeddings": 256, "tie_word_embeddings": False,
+    "pad_token_id": None, "bos_token_id": END_OF_TEXT, "eos_token_id": END_OF_TEXT,
 }  # fmt: skip
 FAMILIES = {
-    "ernie4_5_moe": {"moe_num_experts": NUM_EXPERTS, "moe_k": 2, "moe_intermediate_size": 64, "moe_layer_start_index": 0},
+    "ernie4_5_moe": {
+        "moe_num_experts": NUM_EXPERTS, "moe_k": 2, "moe_intermediate_size": 64, "moe_layer_start_index": 0,
+    },
     "glm4_moe": {
         "n_routed_experts": NUM_EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "n_group": 4,
         "topk_group": 1, "routed_scaling_factor": 2.5, "first_k_dense_replace": 0, "head_dim": 64,

@@ -19,6 +19,9 @@ class RefusingWorker(Base):
     def _fail_in(self, place):
         wanted, _, how = os.environ["FAILS_IN"].partition(":")
         if place == wanted and self.rank == len(self.assignments) - 1:
+            if how == "stopped":
+                os.kill(os.getppid(), signal.SIGTERM)
+                return
             if how == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
             raise ValueError("a bug") if how == "bug" else StrataError(REASON)
