@@ -16,13 +16,20 @@ _ROPE_BESIDE = ("rope_theta", "partial_rotary_factor")  # older configs keep the
 _ROPE_NUMBERS = (*_ROPE_BESIDE, "factor", "original_max_position_embeddings")
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "deepseek_yarn")
 _LONGEST_CONTEXT = 1 << 26
+_LARGEST = 1e12
 _EXAMPLE = """'{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'"""
-# Every other field of a GGUF's config says what its tensors are.
-_FREE_IN_GGUF = (
-    ROPE, CONTEXT, "num_experts_per_tok", "norm_topk_prob", "rms_norm_eps", "indexer_budget", "dtype",
-    "mamba_ssm_dtype", "bos_token_id", "eos_token_id", "attention_multiplier", "embedding_multiplier",
-    "residual_multiplier", "logits_scaling",
+_SIZES = (
+    "hidden_size", "vocab_size", "num_hidden_layers", "layer_types", "num_attention_heads", "num_key_value_heads",
+    "head_dim", "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "moe_intermediate_size",
 )  # fmt: skip
+_SCALES = ("rms_norm_eps", "attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+_KINDS: dict[str, tuple[type, ...]] = {  # of the fields that Strata follows; any other is for vLLM alone
+    **dict.fromkeys((CONTEXT, "num_experts_per_tok", "indexer_budget"), (int,)),
+    **dict.fromkeys(_SCALES, (int, float)),
+    **dict.fromkeys(("norm_topk_prob", "tie_word_embeddings"), (bool,)),
+    **dict.fromkeys(("dtype", "mamba_ssm_dtype"), (str,)),
+}
+_FREE_IN_GGUF = {ROPE, *_KINDS, "bos_token_id", "eos_token_id"} - {"tie_word_embeddings"}  # its tensors say the rest
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,11 @@ class Overrides:
 
     text: Config  # changes to the text model's config; a dictionary among them is merged into the one that is there
     outer: Config  # to the config of a multimodal model around it
+
+    @property
+    def followed(self) -> Config:
+        """The changes that have been checked, and that the planner may rely on."""
+        return {key: value for key, value in self.text.items() if key in (ROPE, *_KINDS)}
 
     def __call__(self, config: Any) -> Any:
         is_draft = str(config.model_type).endswith("mtp")  # vLLM has given it a class of its own
@@ -100,7 +112,7 @@ def _joined(first: Config, second: Config) -> Config:
     for key, value in second.items():
         if isinstance(value, dict) and isinstance(first.get(key), dict):
             value = _joined(first[key], value)
-        elif first.get(key, value) != value:
+        elif key in first and first[key] != value:
             raise StrataError(f"--hf-overrides gives {quote(key)} as both {quote(first[key])} and {quote(value)}.")
         whole[key] = value
     return whole
@@ -140,10 +152,13 @@ def _check(changes: Config, config: Config, is_gguf: bool) -> None:
         old = config.get(key)
         if is_gguf and key in config and key not in _FREE_IN_GGUF and value != old:
             raise StrataError(f"--hf-overrides cannot change {key}: the GGUF's tensors make it {quote(old)}.")
-        if key in (CONTEXT, "num_experts_per_tok") or (type(old) is int and old > 0 and not key.endswith("_id")):
-            _number(changes, key, kinds=(int, float) if key.endswith(("multiplier", "scaling", "factor")) else (int,))
-        elif old is not None and value is not None and _kind(value) != _kind(old) and not key.endswith("_id"):
-            raise StrataError(f"--hf-overrides: {key} is {quote(value)}, which is not of the kind of {quote(old)}.")
+        if key in _SIZES and value != old:
+            raise StrataError(f"--hf-overrides cannot change {key}: the model's tensors settle it.")
+        if key in _KINDS and bool not in _KINDS[key] and str not in _KINDS[key]:
+            _number(changes, key, _KINDS[key])
+        elif key in _KINDS and type(value) not in _KINDS[key]:
+            expected = "true or false" if bool in _KINDS[key] else "a string"
+            raise StrataError(f"--hf-overrides: {key} is {quote(value)}, but must be {expected}.")
     if ROPE in changes:
         _check_rope(merged(config, changes)[ROPE], changes[ROPE], _rope_of(config))
 
@@ -164,15 +179,15 @@ def _check_rope(rope: Config, changes: Config, own: Config) -> None:
 
 def _number(values: Config, key: str, kinds: tuple[type, ...] = (int, float)) -> Any:
     value: Any = values.get(key)
-    if type(value) not in kinds or not 0 < value < math.inf or value > 1 << 53:
+    if (
+        type(value) not in kinds
+        or not 0 < value < math.inf
+        or value > (_LARGEST if float in kinds else _LONGEST_CONTEXT)
+    ):
         expected = "number" if float in kinds else "whole number"
         found = f"is {quote(value)}" if key in values else "is missing"
-        raise StrataError(f"--hf-overrides: {key} {found}, but must be a positive {expected}.")
+        raise StrataError(f"--hf-overrides: {key} {found}, but must be a positive {expected} of a usual size.")
     return value
-
-
-def _kind(value: Any) -> type:
-    return float if type(value) is int else type(value)
 
 
 def _deep_merge(old: Any, new: Any) -> Any:

@@ -15,7 +15,7 @@ def with_overrides(checkpoint: Checkpoint, given: Any) -> Checkpoint:
     own, outer = checkpoint.config, {} if checkpoint.gguf else read_json(checkpoint.files[0])
     is_nested = isinstance(outer.get(NESTED), dict)
     overrides = read_overrides(given, own, outer if is_nested else None, is_gguf=checkpoint.gguf is not None)
-    config = merged(own, overrides.text)
+    config = merged(own, overrides.followed)
     if config.get("num_experts_per_tok", 0) > num_experts(config):
         raise StrataError(f"--hf-overrides: num_experts_per_tok must be at most the model's {num_experts(config)}.")
     return replace(

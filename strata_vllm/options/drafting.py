@@ -56,7 +56,7 @@ def find_draft(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
             f"{advice or 'Ask for no drafts.'}"
         )
     if advice:
-        logger.warning_once("Replies are slower than they could be, since this model has no MTP draft. %s", advice)
+        logger.warning("Replies are slower than they could be, since this model has no MTP draft. %s", advice)
     return drafted
 
 

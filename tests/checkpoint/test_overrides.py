@@ -119,7 +119,7 @@ def test_other_factors_file_state_apart(models):
         ({"rope_parameters": YARN, "text_config": {"rope_scaling": {"factor": 2}}}, "'factor' as both 4.0 and 2"),
         ({"num_experts_per_tok": 17}, "at most the model's 16"),
         ({"num_experts_per_tok": "4"}, "must be a positive whole number"),
-        ({"rms_norm_eps": "1e-6"}, "not of the kind of 1e-05"),
+        ({"rms_norm_eps": "1e-6"}, "is '1e-6', but must be a positive number"),
         ({"num_hidden_layers": 2}, "cannot change num_hidden_layers: the GGUF's tensors make it 4"),
     ],
 )

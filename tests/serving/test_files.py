@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.endpoint import EndpointError
 from benchmarks.metrics import metric, wait_until
 from tests.gguf.editing import draft
-from tests.support.serving import check_answers, serving
+from tests.support.serving import TOLERANCE, check_answers, serving
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -64,6 +64,7 @@ def test_only_changed_bytes_stop_a_server(form, device, tmp_path):
         files = [weights := model / "model.safetensors"]
     os.link(weights, original := tmp_path / "original")
     case = answer_with_yarn(tiny.folder, tiny.reference[2]["prompt"], 3)
+    assert abs(case["logprobs"][0][0][1] - tiny.reference[2]["logprobs"][0][0][1]) > TOLERANCE  # YaRN shows
     flags = ["--max-model-len", "256", "--hf-overrides", json.dumps({"text_config": {"rope_parameters": YARN}})]
     flags += ["--strata-ram", "2400KiB", "--strata-cpu-threads", "1", "--strata-draft-tokens", "1"]
     flags += ["--strata-gpus", "0:4GiB", "--strata-cache", "300KiB"] * (device.type == "cuda")
