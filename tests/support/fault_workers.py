@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -47,10 +48,12 @@ class LateHost:
 
     def execute_model(self, step):
         is_decode = 0 < step.total_num_scheduled_tokens <= 4 and not step.scheduled_new_reqs
-        if is_decode and not self.experts.is_patient and take(f"late-host-{self.rank}"):
-            lane = self.experts.lane
-            stall_while(lane, lambda: not lane.late_part)
-        return super().execute_model(step)
+        if not (is_decode and take(f"late-host-{self.rank}")):
+            return super().execute_model(step)
+        lane = self.experts.lane
+        stall_while(lane, lambda: not lane.late_part)
+        with mock.patch("strata_kernels.mailbox.wait_on_host"):  # as in a graph, which a simulated card lacks
+            return super().execute_model(step)
 
 
 class Faulty(LateHost):

@@ -4,12 +4,13 @@ from strata_vllm.cpu.worker import PatchedCpuWorker  # isort: skip
 
 from strata_kernels import experts
 from strata_kernels.dense import Tiling
-from strata_vllm.engine import warmup
+from strata_vllm.engine import elastic_worker, warmup
 from strata_vllm.engine.elastic_worker import ElasticWorker
+from strata_vllm.experts import store
 from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.monitoring import monitor
 from tests.support.fault_workers import CrowdedCard, Faulty, faults
-from tests.support.host_driver import HostDriver, PretendCard
+from tests.support.host_driver import HostDriver, PretendCard, limit_pinning
 
 EVERY_STEP = warmup._steps
 
@@ -32,6 +33,17 @@ class SimulatedWorker(Faulty, ElasticWorker, PatchedCpuWorker):
 
     def _open_driver(self):
         return self._host_driver
+
+
+class LittlePinningSimulatedWorker(SimulatedWorker):
+    """Its driver pins nothing but the margin, so the tiny model's experts get the smallest ring."""
+
+    def _open_driver(self):
+        elastic_worker.PINNED_MARGIN, store.SMALLEST_RING = 4 << 20, 5
+        return limit_pinning(self._host_driver, elastic_worker.PINNED_MARGIN)
+
+    def _warm_up_steps(self, worker, longest):
+        return EVERY_STEP(worker, longest)[:2]
 
 
 class QuickSimulatedWorker(SimulatedWorker):

@@ -25,6 +25,7 @@ def stalled(lane):
     _libc.signal(_GO, _libc.getpid)
     tasks = [task for task in Path("/proc/self/task").iterdir() if _read(task / "comm") == "strata-mailbox\n"]
     lane.wake()
+    time.sleep(0.02)  # it holds a lock while it wakes
     for task in tasks:
         _signal_until(task, _STOP, is_stopped=True)
     clock = (lambda: tl.full((), time.monotonic_ns(), tl.int64)) if INTERPRETED else mailbox.now
