@@ -17,8 +17,8 @@ TILES = {
     ("chunk_scaled_dot_kkt", "chunk_scaled_dot_kkt_fwd_kernel"): Config({"BK": 64}, num_warps=4, num_stages=2),
     ("solve_tril", "merge_16x16_to_64x64_inverse_kernel"): Config({}, num_warps=2, num_stages=2),
     ("wy_fast", "recompute_w_u_fwd_kernel"): Config({}, num_warps=4, num_stages=2),
-    ("chunk_delta_h", "chunk_gated_delta_rule_fwd_kernel_h_blockdim64"): Config({"BV": 32}, num_warps=4, num_stages=2),
-    ("chunk_o", "chunk_fwd_kernel_o"): Config({"BK": 64, "BV": 64}, num_warps=4, num_stages=2),
+    ("chunk_delta_h", "chunk_gated_delta_rule_fwd_kernel_h_blockdim64"): Config({"BV": 64}, num_warps=4, num_stages=2),
+    ("chunk_o", "chunk_fwd_kernel_o"): Config({"BK": 64, "BV": 128}, num_warps=4, num_stages=2),
 }
 
 

@@ -1,10 +1,12 @@
+import os
 from dataclasses import replace
 
 import gguf
 import numpy as np
 
 from benchmarks.pack.spec import PackSpec
-from benchmarks.pack.writer import write_pack
+from benchmarks.pack.writer import shard_paths, write_pack, write_split_pack
+from strata_vllm.gguf import open_gguf
 
 
 def test_zero_experts_changes_only_that_layers_routed_experts(tmp_path):
@@ -18,3 +20,15 @@ def test_zero_experts_changes_only_that_layers_routed_experts(tmp_path):
     assert not any(gguf.dequantize(tensor.data, tensor.tensor_type).any() for tensor in changed)
     for path in paths:  # pytest keeps its folders, and these take a gigabyte
         path.unlink()
+
+
+def test_a_split_pack_opens_with_its_table_in_the_other_folder(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    write_split_pack(tmp_path / "pack", PackSpec("q2_0", layers=4, experts=10, vocab=1024, ple_rows=1024), disk)
+    first, table = shard_paths(tmp_path / "pack", disk)
+
+    model = open_gguf(first)
+
+    assert os.path.samefile(model.ngram_table.path, table)
+    assert os.path.samefile(model.experts[3].down.path, first) and model.mtp
+    first.unlink()

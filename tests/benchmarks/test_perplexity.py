@@ -3,7 +3,7 @@ import math
 import pytest
 
 from benchmarks.endpoint import Completion
-from benchmarks.perplexity import cut_chunks, perplexity, read_text, score_chunks
+from benchmarks.perplexity import cut_chunks, perplexity, read_text, score_chunks, score_in_decode, score_prompt
 
 
 class CountingModel:
@@ -37,3 +37,14 @@ def test_perplexity_is_the_geometric_mean():
 def test_text_loses_one_last_newline_only(tmp_path):
     (tmp_path / "text").write_bytes(b"a\r\nb\n\n")
     assert read_text(tmp_path / "text") == "a\r\nb\n"
+
+
+class ForcedModel(CountingModel):
+    def complete(self, prompt, max_tokens, logprobs, vllm_xargs):
+        reply = vllm_xargs["reply"][:max_tokens]
+        return Completion(reply, "", [{token: -token, 0: -0.1} for token in reply], [])
+
+
+def test_decode_scores_the_tokens_that_prefill_does():
+    chunk = list(range(1, 9))
+    assert score_in_decode(ForcedModel(), chunk) == score_prompt(CountingModel(), chunk) == [6, 7, 8]

@@ -1,0 +1,31 @@
+import pytest
+
+from benchmarks.steps.report import step_bytes
+from benchmarks.steps.times import IDLE, share_out
+from strata_placement.model import Layer, Model, Weights
+
+
+def test_a_wait_counts_only_while_nothing_computes():
+    spans = [("_fetch", 0, 50), ("_expert_window", 10, 30), ("_await_cpu", 40, 70), ("an_unknown_kernel", 80, 85)]
+
+    times = {part: time for part, time in share_out(spans).items() if time}
+
+    assert times == {
+        "Routed experts": 20,
+        "Waiting for the link": 30,
+        "Waiting for the CPU": 20,
+        IDLE: 10,
+        "Other kernels": 5,
+    }
+
+
+def test_the_head_and_the_state_move_again_for_each_draft():
+    heads = {f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
+    config = {"layer_types": ["linear_attention", "full_attention"], "linear_conv_kernel_dim": 4, **heads}
+    layer = Layer(dense=Weights(1000), experts=Weights(10**6))
+    model = Model("m", config, 8, (layer, layer), head=Weights(300), embedding_bytes=10**6, draft=layer)
+
+    none, three = (list(step_bytes(model, 77, num_drafts).values()) for num_drafts in (0, 3))
+
+    assert none[:4] == [77, 2000, 300, 0]
+    assert three == [77, 2000, 1200, 3000, pytest.approx(none[4] * 5 / 2)] and none[4] > 0
