@@ -9,6 +9,7 @@ import io
 import logging
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -24,6 +25,7 @@ from strata_vllm.errors import StrataError
 
 _FILE = "STRATA_REFUSAL_FILE"
 _FATAL_LOGGERS = ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor")
+_ADVICE_OF_VLLM = re.compile(r"Try increasing `gpu_memory_utilization`.*", re.DOTALL)  # a flag that Strata refuses
 _NO_CAUSE = (
     "The engine has ended. If the log above gives no cause, look in dmesg: "
     "the system kills processes when RAM runs out."
@@ -82,7 +84,8 @@ def reason_in(error: BaseException | None, is_starting: bool) -> str | None:
     if reason := reason_in(error.__cause__, is_starting=False):
         return reason
     if is_starting and _is_check_of_vllm(error):
-        return str(error.args[0] if isinstance(error, KeyError) else error)
+        reason = str(error.args[0] if isinstance(error, KeyError) else error)
+        return _ADVICE_OF_VLLM.sub("Lower --max-model-len, or leave more memory for conversations.", reason)
     return None
 
 
@@ -93,7 +96,10 @@ def _describe(fault: Any) -> str:
 
 def _is_check_of_vllm(error: BaseException) -> bool:
     """Whether vLLM raised it on purpose. A bug can give the same types, but not at a `raise`."""
-    if not (isinstance(error, ValueError | TypeError | KeyError | NotImplementedError) and str(error)):
+    from vllm.exceptions import VLLMClientError
+
+    kinds = (ValueError, TypeError, KeyError, NotImplementedError, VLLMClientError)
+    if not (isinstance(error, kinds) and str(error)):
         return False
     frames = [error.__traceback__]
     while frames[-1] and frames[-1].tb_next:

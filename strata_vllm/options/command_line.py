@@ -24,7 +24,7 @@ def adopt_if_asked() -> None:
 
 
 class LastWords:
-    """Prints the error that ends the server. Python then exits with 1."""
+    """Prints the error that ends the server. Python then exits with 1, unless a stop was asked for."""
 
     def __init__(self) -> None:
         self._is_starting, self._stock = True, sys.excepthook
@@ -43,3 +43,5 @@ class LastWords:
             logging.disable()  # what is cleared up at exit would log after this
             sys.stdout.flush()
             print(f"Strata {'cannot start' if self._is_starting else 'has stopped'}: {reason}", file=sys.stderr)
+        if isinstance(error, KeyboardInterrupt):
+            sys.exit(0)  # as after a stop that comes later

@@ -103,7 +103,7 @@ def test_lists_and_home_folders_reach_the_settings(parse, monkeypatch):
         ),
         ("api-key: []", "empty list"),
         ("api-key: ${KEY}", "no variables"),
-        ("api-key: {{KEY}}", "in quotes"),
+        ("api-key: {{KEY}}", "use quotes"),
         ("api-key: {a: b}", "takes one value"),
         ("api-key: !secret", "in quotes"),
         ("api-key: *secret", "in quotes"),

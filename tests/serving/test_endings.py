@@ -61,7 +61,7 @@ def test_a_refused_start_ends_with_the_reason(tmp_path, flags, place, method):
         (["--chat-template", "absent.jinja"], "absent.jinja"),
         (["--ssl-keyfile", "absent.pem"], "--ssl-keyfile absent.pem is missing"),
         (["--config=absent.yaml"], "absent.yaml cannot be read"),
-        (["--kv-cache-memory-bytes", "100k", "--max-model-len", "1024"], "KV cache"),
+        (["--kv-cache-memory-bytes", "100k", "--max-model-len", "1024"], "cache blocks. Lower --max-model-len"),
     ],
 )
 def test_vllms_own_refusals_end_the_same_way(tmp_path, flags, words):
@@ -113,7 +113,7 @@ def test_a_server_that_is_told_to_stop_exits_with_0(tmp_path, send):
 
 @slow
 def test_a_start_that_is_told_to_stop_says_so(tmp_path):
-    ending = failed_start(tmp_path, ONE, -signal.SIGINT, FAILS_IN="load:stopped")
+    ending = failed_start(tmp_path, ONE, status=0, FAILS_IN="load:stopped")
     assert ending == ("Strata cannot start: It was told to stop.", False)
 
 
