@@ -109,7 +109,7 @@ class HostMemory:
             shared = self._hold(mmap.mmap(file, num_bytes), 0, read_only=False)
             if self.pinnable(LEAST_MARGIN) == LEAST_MARGIN:
                 return shared.data
-        logger.warning("Stages hand over more slowly, since the driver does not pin their shared memory.")
+        logger.warning_once("Stages hand over more slowly, since the driver does not pin their shared memory.")
         return torch.frombuffer(mmap.mmap(file, num_bytes), dtype=torch.uint8)
 
     def _pin_pieces(self, most: int) -> list[mmap.mmap]:

@@ -17,7 +17,7 @@ from strata_vllm.memory.host import HostMemory
 from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.host_driver import driver_for
-from tests.support.stalled_lane import stall_while, stalled
+from tests.support.stalled_lane import running_clock, stall_while, stalled
 
 EXPERTS, TOP_K, TOKENS = 10, 2, 2
 
@@ -78,7 +78,7 @@ def test_after_the_card_gives_up_no_wrong_expert_stays_cached(share, from_disk, 
         monkeypatch.setattr(mailbox, "PATIENCE_SECONDS", 0.01)
     rig = Rig(device, share, from_disk and tmp_path / "experts", monkeypatch)
 
-    with stalled(rig.lane):
+    with running_clock(), stalled(rig.lane):
         assert min(rig.step(seed=1), rig.step(seed=2)) > 0.05
         with pytest.raises(WaitRanOut, match=part):
             rig.lane.check()
@@ -100,7 +100,8 @@ def test_a_patient_host_waits_in_the_cards_place(share, from_disk, device, tmp_p
 
     stall_while(rig.lane, lambda: flags[mailbox.Flag.POSTED] == posted or next(polls) < 30)
 
-    assert rig.step(seed=1, in_graph=False) < 1e-2
+    with running_clock():
+        assert rig.step(seed=1, in_graph=False) < 1e-2
     rig.lane.check()
 
 

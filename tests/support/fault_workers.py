@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from tests.support.stalled_lane import stall_while
+from tests.support.stalled_lane import running_clock, stall_while
 
 
 def faults():
@@ -52,7 +52,8 @@ class LateHost:
             return super().execute_model(step)
         lane = self.experts.lane
         stall_while(lane, lambda: not lane.late_part)
-        with mock.patch("strata_kernels.mailbox.wait_on_host"):  # as in a graph, which a simulated card lacks
+        # As in a graph, which a simulated card lacks.
+        with running_clock(), mock.patch("strata_kernels.mailbox.wait_on_host"):
             return super().execute_model(step)
 
 

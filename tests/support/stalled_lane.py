@@ -18,9 +18,14 @@ _libc = ctypes.CDLL(None)
 _STOP, _GO = signal.SIGRTMIN + 1, signal.SIGRTMIN + 2
 
 
+def running_clock():
+    """So that waits in interpreted kernels run out. Their clock otherwise stands still."""
+    clock = (lambda: tl.full((), time.monotonic_ns(), tl.int64)) if INTERPRETED else mailbox.now
+    return mock.patch.object(mailbox, "now", clock)
+
+
 @contextmanager
 def stalled(lane):
-    """Waits in interpreted kernels run out too, though their clock otherwise stands still."""
     _libc.signal(_STOP, _libc.pause)
     _libc.signal(_GO, _libc.getpid)
     tasks = [task for task in Path("/proc/self/task").iterdir() if _read(task / "comm") == "strata-mailbox\n"]
@@ -28,10 +33,8 @@ def stalled(lane):
     time.sleep(0.02)  # it holds a lock while it wakes
     for task in tasks:
         _signal_until(task, _STOP, is_stopped=True)
-    clock = (lambda: tl.full((), time.monotonic_ns(), tl.int64)) if INTERPRETED else mailbox.now
     try:
-        with mock.patch.object(mailbox, "now", clock):
-            yield
+        yield
     finally:
         for task in tasks:
             _signal_until(task, _GO, is_stopped=False)
