@@ -54,6 +54,7 @@ def write_model(path):
     from tests.gguf.editing import draft
 
     model = draft("qwen3moe").set("tokenizer.chat_template", STRICT_TEMPLATE)
+    model.set("{arch}.block_count", 1).keep(lambda name: not name.startswith(("blk.1.", "blk.2.", "blk.3.")))  # for speed
     for index, tag in ((381, "<tool_call>"), (382, "</tool_call>")):
         model.keys["tokenizer.ggml.tokens"][0][index], model.keys["tokenizer.ggml.token_type"][0][index] = tag, 4
     return model.write(path)
@@ -63,7 +64,7 @@ def dictate(reply):
     return {HEADER: quote(reply)}
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     lines = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     return f"<tool_call>\n<function={name}>\n{lines}</function>\n</tool_call>"
 
@@ -79,6 +80,7 @@ class Dictation:
             if (reply := _reply.get()) is not None:
                 params.trace_decode_token_ids = engine.renderer.tokenizer.encode(f"{reply}<|im_end|>")
                 params.structured_outputs = params.thinking_token_budget = None
+                params.temperature = 0  # sampling is slow in Triton's interpreter
             return stock(engine, prompt, params, *args, **kwargs)
 
         AsyncLLM.generate = generate
