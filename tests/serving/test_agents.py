@@ -244,6 +244,17 @@ def test_a_custom_tool_on_chat_completions(gpt):
     assert whole.to_dict()["custom"] == streamed.to_dict()["custom"] == {"name": "patch", "input": "edit"}
 
 
+def test_codexs_custom_tool_keeps_its_namespace(gpt):
+    tool = {"type": "custom", "name": "exec", "format": {"type": "grammar", **GRAMMAR}}
+    tools = [{"type": "namespace", "name": "f", "description": "Tools.", "tools": [tool]}]
+    request = dict(model="any", reasoning={"effort": "none"}, parallel_tool_calls=False)
+    request["input"] = [{"type": "additional_tools", "role": "developer", "tools": tools}, item("user", "Go.")]
+    request["extra_headers"] = dictate(scripted.call("f__exec", input="edit"))
+    *_, done, completed = gpt.responses.create(**request, stream=True)
+    for call in (done.item, *completed.response.output, *gpt.responses.create(**request).output):
+        assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "f", "exec", "edit")
+
+
 def test_a_thinking_budget_ends_the_reasoning(client):
     body = {"max_tokens": 5, "thinking_token_budget": 3, "return_token_ids": True}
     assert 380 in post(client, CHAT, body).json()["choices"][0]["token_ids"]  # </think>

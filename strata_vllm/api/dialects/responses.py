@@ -5,6 +5,7 @@ import time
 import uuid
 
 from starlette.responses import JSONResponse, Response
+from vllm.tool_parsers.utils import flat_namespace_tool_name
 
 from strata_vllm.api.dialects.dialect import Dialect, Limits, event, with_grammar, without_media
 from strata_vllm.api.errors import Json, Overflow, openai_error
@@ -20,6 +21,7 @@ class Responses(Dialect):
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
         self._request: Json = {}
+        self._lifted: dict[str, Json] = {}  # custom tools taken out of namespaces, by the name that the model sees
 
     def map_request(self, body: Json) -> Json:
         body = self._request = {field: value for field, value in body.items() if value is not None}
@@ -27,15 +29,15 @@ class Responses(Dialect):
         body.pop("service_tier", None)
         if "include" in body:  # vLLM has nothing to give for the others, and refuses those that it has not heard of
             body["include"] = [name for name in body["include"] if name == _LOGPROBS]
-        _describe_grammars(body.get("tools", ()))
         match body.get("tool_choice"):
             case {"type": "allowed_tools", "mode": mode, "tools": allowed}:
                 keys = {(tool["type"], tool.get("name")) for tool in allowed}
                 tools = [tool for tool in body["tools"] if (tool["type"], tool.get("name")) in keys]
                 body.update(tool_choice=mode, tools=tools)
+        body["tools"] = self._map_tools(body.get("tools", ()))
         if isinstance(items := body["input"], list):
             is_question = len(items) < 2 or "output" not in items[-2]
-            body["input"] = [_map_item(item, keeps_media=item is items[-1] and is_question) for item in items]
+            body["input"] = [self._map_item(item, keeps_media=item is items[-1] and is_question) for item in items]
         return body
 
     def overflow_error(self, overflow: Overflow) -> Response:
@@ -63,28 +65,61 @@ class Responses(Dialect):
         stream = b"".join(event(each | {"sequence_number": index}) for index, each in enumerate(events))
         return Response(stream, media_type="text/event-stream")
 
+    def map_reply(self, status: int, body: bytes) -> Response | None:
+        if status != 200 or not self._lifted:
+            return super().map_reply(status, body)
+        reply = json.loads(body)
+        self._restore_namespaces(reply["output"])
+        return JSONResponse(reply)
 
-def _describe_grammars(tools: list[Json]) -> None:
-    for tool in tools:
-        if tool.get("type") == "namespace":
-            _describe_grammars(tool["tools"])
-        elif tool.get("type") == "custom" and (tool.get("format") or {}).get("type") == "grammar":
-            tool["description"] = with_grammar(tool.get("description"), tool.pop("format"))
+    def map_events(self, events: bytes) -> bytes:
+        if not self._lifted or b'"custom_tool_call"' not in events:
+            return events
+        data = json.loads(events.partition(b"data: ")[2])
+        self._restore_namespaces([data["item"]] if "item" in data else data.get("response", {}).get("output", ()))
+        return event(data)
+
+    def _restore_namespaces(self, items: list[Json]) -> None:
+        for item in items:
+            if item["type"] == "custom_tool_call":
+                item.update(self._lifted.get(item["name"], {}))
+
+    def _map_tools(self, tools: list[Json]) -> list[Json]:
+        """vLLM drops a custom tool that is in a namespace, as is the one with which Codex runs commands."""
+        mapped = []
+        for tool in tools:
+            if tool.get("type") != "namespace":
+                mapped.append(_describe_grammar(tool))
+                continue
+            for custom in (each for each in tool["tools"] if each.get("type") == "custom"):
+                name = flat_namespace_tool_name(tool["name"], custom["name"])
+                self._lifted[name] = {"namespace": tool["name"], "name": custom["name"]}
+                mapped.append(_describe_grammar(custom | {"name": name}))
+            if others := [each for each in tool["tools"] if each.get("type") != "custom"]:
+                mapped.append(tool | {"tools": others})
+        return mapped
+
+    def _map_item(self, item: Json, keeps_media: bool) -> Json:
+        kind = item.get("type", "message")
+        if kind in _HOSTED_ITEMS:
+            return {"role": "assistant", "content": json.dumps(item, ensure_ascii=False)}
+        if kind in ("additional_tools", "tool_search_output"):
+            item["tools"] = self._map_tools(item["tools"])
+        elif kind == "custom_tool_call" and item.get("namespace"):
+            item["name"] = flat_namespace_tool_name(item.pop("namespace"), item["name"])
+        elif kind == "reasoning":
+            item.pop("encrypted_content", None)  # only the server that wrote it can read it
+        elif kind in ("function_call_output", "custom_tool_call_output"):
+            item["output"] = without_media(item["output"], "input_text")
+        elif kind == "message" and item.get("role") == "assistant" and isinstance(item["content"], list):
+            text = "".join(part.get("text") or part.get("refusal") or "" for part in item["content"])
+            item["content"] = [{"type": "output_text", "text": text}]  # vLLM reads only the first part
+        elif kind == "message" and "content" in item and not keeps_media:
+            item["content"] = without_media(item["content"], "input_text")
+        return item
 
 
-def _map_item(item: Json, keeps_media: bool) -> Json:
-    kind = item.get("type", "message")
-    if kind in _HOSTED_ITEMS:
-        return {"role": "assistant", "content": json.dumps(item, ensure_ascii=False)}
-    if kind in ("additional_tools", "tool_search_output"):
-        _describe_grammars(item["tools"])
-    elif kind == "reasoning":
-        item.pop("encrypted_content", None)  # only the server that wrote it can read it
-    elif kind in ("function_call_output", "custom_tool_call_output"):
-        item["output"] = without_media(item["output"], "input_text")
-    elif kind == "message" and item.get("role") == "assistant" and isinstance(item["content"], list):
-        text = "".join(part.get("text") or part.get("refusal") or "" for part in item["content"])
-        item["content"] = [{"type": "output_text", "text": text}]  # vLLM reads only the first part
-    elif kind == "message" and "content" in item and not keeps_media:
-        item["content"] = without_media(item["content"], "input_text")
-    return item
+def _describe_grammar(tool: Json) -> Json:
+    if tool.get("type") == "custom" and (tool.get("format") or {}).get("type") == "grammar":
+        tool["description"] = with_grammar(tool.get("description"), tool.pop("format"))
+    return tool
