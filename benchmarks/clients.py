@@ -1,6 +1,6 @@
 """Check an idle server of granite-3.1-1b-a400m-instruct with the `openai` and `anthropic` packages.
 
-Start it with `--api-key KEY --enable-auto-tool-choice --tool-call-parser granite`.
+Start it with `--api-key KEY`.
 """
 
 import argparse

@@ -12,10 +12,9 @@ TOOLS = [{"name": common.TOOL, "description": common.TOOL_PURPOSE, "input_schema
 
 
 def _messages(url: str, key: str) -> Any:
-    """vLLM reads only `auth_token`."""
     direct = anthropic.DefaultHttpxClient(trust_env=False)
     return anthropic.Anthropic(
-        base_url=url, auth_token=key, timeout=common.TIMEOUT, max_retries=0, http_client=direct
+        base_url=url, api_key=key, timeout=common.TIMEOUT, max_retries=0, http_client=direct
     ).messages
 
 

@@ -63,6 +63,11 @@ def test_only_the_allowed_tools_are_offered():
     body = passed_on(CHAT, {"messages": [], "tools": tools, "tool_choice": choice})
     assert (body["tools"], body["tool_choice"]) == (tools[1:], "required")
 
+    tools = [{"type": "function", "name": name} for name in "ab"]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": tools[1:]}
+    body = passed_on(RESPONSES, {"input": "", "tools": [{"type": "namespace", "tools": tools}], "tool_choice": choice})
+    assert body["tools"] == [{"type": "namespace", "tools": tools[1:]}]
+
 
 def test_no_text_is_lost_and_the_model_is_told_of_what_is():
     document = {"type": "document", "title": "A", "source": {"type": "text", "data": "B"}}

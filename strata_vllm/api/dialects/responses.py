@@ -31,9 +31,7 @@ class Responses(Dialect):
             body["include"] = [name for name in body["include"] if name == _LOGPROBS]
         match body.get("tool_choice"):
             case {"type": "allowed_tools", "mode": mode, "tools": allowed}:
-                keys = {(tool["type"], tool.get("name")) for tool in allowed}
-                tools = [tool for tool in body["tools"] if (tool["type"], tool.get("name")) in keys]
-                body.update(tool_choice=mode, tools=tools)
+                body.update(tool_choice=mode, tools=_only(body["tools"], {tool.get("name") for tool in allowed}))
         body["tools"] = self._map_tools(body.get("tools", ()))
         if isinstance(items := body["input"], list):
             is_question = len(items) < 2 or "output" not in items[-2]
@@ -117,6 +115,16 @@ class Responses(Dialect):
         elif kind == "message" and "content" in item and not keeps_media:
             item["content"] = without_media(item["content"], "input_text")
         return item
+
+
+def _only(tools: list[Json], names: set[str]) -> list[Json]:
+    kept = []
+    for tool in tools:
+        if tool.get("name") in names:
+            kept.append(tool)
+        elif members := _only(tool.get("tools", ()), names):  # of a namespace
+            kept.append(tool | {"tools": members})
+    return kept
 
 
 def _describe_grammar(tool: Json) -> Json:
