@@ -28,7 +28,7 @@ def refuse_unguarded(args: argparse.Namespace) -> None:
     """A key that would guard nothing is worse than none."""
     from vllm import envs
 
-    if args.api_key and not all(key.strip() for key in args.api_key):
+    if args.api_key and not all(key and key.strip() for key in args.api_key):
         raise StrataError("--api-key is empty. If a shell variable should hold the key, check that it is set.")
     for is_used, name in (
         (getattr(args, "grpc", False), "--grpc"),

@@ -1,9 +1,7 @@
 """Stands before the three chat routes. It maps a request to what vLLM takes, and a reply to what clients expect."""
 
 import asyncio
-import json
 import time
-from contextlib import suppress
 
 from starlette._utils import get_route_path
 from starlette.datastructures import MutableHeaders
@@ -22,7 +20,6 @@ _ROUTES: dict[str, type[Dialect]] = {
     "/v1/messages": Messages,
     "/v1/messages/count_tokens": Messages,
 }
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 class Gateway:
@@ -39,8 +36,7 @@ class Gateway:
             return
         config = scope["app"].state.vllm_config
         dialect = kind(Limits(config.model_config.max_model_len, getattr(config.reasoning_config, "enabled", False)))
-        with suppress(*_MALFORMED):  # it then goes on as it came, and vLLM names the field that is wrong
-            body = json.dumps(dialect.map_request(json.loads(body))).encode()
+        body = dialect.map_body(body)
         MutableHeaders(scope=scope)["content-length"] = str(len(body))
         unread: list[Message] = [{"type": "http.request", "body": body}]
 

@@ -5,6 +5,7 @@ from argparse import Namespace
 from unittest import mock
 
 import pytest
+from vllm.config import DeviceConfig
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.usage import usage_lib
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -21,7 +22,8 @@ def own_environment():
 
 @pytest.fixture(scope="module")
 def parser():
-    return make_arg_parser(FlexibleArgumentParser())
+    with mock.patch.object(DeviceConfig, "__post_init__", lambda self: None):  # it looks for a GPU
+        return make_arg_parser(FlexibleArgumentParser())
 
 
 @pytest.mark.parametrize(

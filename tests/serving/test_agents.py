@@ -1,27 +1,31 @@
-"""One server, asked as coding agents ask. The shapes are those of Codex, opencode and Cline, and of Claude Code's docs."""
+"""Coding agents' requests: as Codex, opencode and Cline were seen to, and as Claude Code's docs say."""
 
 import ipaddress
 import json
 import os
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import anthropic
 import httpx
 import openai
 import psutil
 import pytest
+import torch
 
 from benchmarks.client_checks.common import PIXEL
 from benchmarks.server import Server, vllm_command
 from tests.support import scripted
 from tests.support.scripted import dictate
 from tests.support.serving import ROOT
+from tests.support.tiny_models import tiny_model
+
+pytestmark = pytest.mark.xdist_group("agents")
 
 KEY, CONTEXT = "example", 2048
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
-SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "depth": {"type": "integer"}}}
+SCHEMA = {"type": "object", "properties": {"n": {"type": "string"}}}
 LS = {"name": "ls", "parameters": SCHEMA}
 # Valid JSON Schema, of which xgrammar can make no grammar.
 ODD = {
@@ -29,26 +33,24 @@ ODD = {
     "strict": True,
     "parameters": SCHEMA | {"properties": {"a": {"type": "string", "pattern": r"(?<=a)\1"}}},
 }
+CHAT_LS = {"type": "function", "function": LS}
+CHAT_CALL = {"id": "a", "type": "function", "function": {"name": "ls", "arguments": "{}"}}
 CLAUDE_LS = {"name": "ls", "input_schema": SCHEMA, "cache_control": {"type": "ephemeral"}}
 GRAMMAR = {"syntax": "lark", "definition": 'start: "edit"'}
 IMAGE = f"data:image/png;base64,{PIXEL}"
-REPLY = f"Look.\n</think>\n\n{scripted.call('ls', path='007', depth=2)}"
+REPLY = f"Hm\n</think>\n\n{scripted.call('ls', n='07')}"
 
 
 def said(roles):
     return [{"role": role, "content": f"Words {index}."} for index, role in enumerate(roles.split())]
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """With no --host."""
-    folder = tmp_path_factory.mktemp("agents")
+@contextmanager
+def serving_without_host(model, folder, *flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = f"--port {port} --api-key {KEY} --max-model-len {CONTEXT} --enable-prompt-tokens-details".split()
-    command = vllm_command(
-        scripted.write_model(folder / "m.gguf"), *flags, "--strata-state-dir", folder, *scripted.FLAGS
-    )
+    common = f"--port {port} --api-key {KEY} --max-model-len {CONTEXT}".split()
+    command = vllm_command(model, *common, "--strata-state-dir", folder, *flags)
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": path}
     with (folder / "log").open("wb") as log:
@@ -61,6 +63,14 @@ def server(tmp_path_factory):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, 9)
         process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("agents")
+    model = scripted.write_model(folder / "m.gguf")
+    with serving_without_host(model, folder, "--enable-prompt-tokens-details", *scripted.FLAGS) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +107,19 @@ def test_every_socket_is_on_loopback(server):
     assert len(addresses) > 1 and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
 
 
+@pytest.mark.slow
+def test_stages_and_further_api_servers_are_no_different(tmp_path):
+    flags = ["--api-server-count", "2", "--strata-split", "2", "--chat-template", scripted.STRICT_TEMPLATE]
+    flags += ["--strata-gpus", "0:5GiB,0:6GiB", "--strata-helpers", "none"] if torch.cuda.is_available() else []
+    with (
+        serving_without_host(tiny_model("qwen3moe").gguf, tmp_path, *flags) as server,
+        httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client,
+    ):
+        assert client.post("/invocations").status_code == 401
+        post(client, *SHAPES["messages: Claude Code"], headers={"x-api-key": KEY}).raise_for_status()
+        test_every_socket_is_on_loopback(server)
+
+
 def test_only_health_and_metrics_answer_without_the_key(client, server):
     routes = client.get("/openapi.json").json()["paths"]
     asked = [(method, path) for path in routes for method in routes[path]] + [("get", "/docs"), ("options", CHAT)]
@@ -127,17 +150,18 @@ SHAPES = {
     "chat: efforts": (CHAT, {"reasoning_effort": "minimal"}),
     "chat: a strict tool": (CHAT, {"tools": [{"type": "function", "function": ODD}], "tool_choice": "required"}),
     "chat: allowed tools": (CHAT, {
-        "tools": [{"type": "function", "function": LS}],
-        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"type": "function", "function": {"name": "ls"}}]}},
+        "tools": [CHAT_LS],
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CHAT_LS]}},
     }),
     "chat: a tool's image": (CHAT, {"messages": [
-        {"role": "assistant", "content": None, "tool_calls": [{"id": "a", "type": "function", "function": {"name": "ls", "arguments": "{}"}}]},
+        {"role": "assistant", "content": None, "tool_calls": [CHAT_CALL]},
         {"role": "tool", "tool_call_id": "a", "content": "Read."},
         {"role": "user", "content": [{"type": "image_url", "image_url": {"url": IMAGE}}]},
     ]}),
     "responses: Codex": (RESPONSES, {
         "input": [
-            item("developer", "Base."), item("developer", "Skills.", "Sandbox."), item("user", "Folder."), item("user", "Go."),
+            item("developer", "Base."), item("developer", "Skills.", "Sandbox."),
+            item("user", "Folder."), item("user", "Go."),
             {"type": "reasoning", "summary": [], "content": None, "encrypted_content": "gAAA"},
             {"type": "web_search_call", "status": "completed", "action": {"type": "search", "query": "a"}},
             {"type": "custom_tool_call", "call_id": "a", "name": "patch", "input": "edit"},
@@ -203,14 +227,14 @@ def test_what_cannot_be_done_is_still_refused(client, route, body, named):
 
 
 def test_a_call_on_chat_completions(gpt):
-    tools = [{"type": "function", "function": LS}]
+    tools = [CHAT_LS]
     request = dict(model="any", messages=said("user"), tools=tools, max_tokens=128000, extra_headers=dictate(REPLY))
     with gpt.chat.completions.stream(**request) as stream:
         replies = [stream.get_final_completion(), gpt.chat.completions.create(**request)]
     for (choice,) in (reply.choices for reply in replies):
         (call,) = choice.message.tool_calls
-        assert (call.function.name, json.loads(call.function.arguments)) == ("ls", {"path": "007", "depth": 2})
-        assert (choice.finish_reason, choice.message.reasoning.strip()) == ("tool_calls", "Look.")
+        assert (call.function.name, json.loads(call.function.arguments)) == ("ls", {"n": "07"})
+        assert (choice.finish_reason, choice.message.reasoning.strip()) == ("tool_calls", "Hm")
         assert not choice.message.content
 
 
@@ -220,8 +244,8 @@ def test_a_call_on_responses(gpt):
     with gpt.responses.stream(**request) as stream:
         replies = [stream.get_final_response(), gpt.responses.create(**request)]
     for thought, call in (reply.output for reply in replies):
-        assert (call.name, json.loads(call.arguments)) == ("ls", {"path": "007", "depth": 2})
-        assert thought.content[0].text.strip() == "Look."
+        assert (call.name, json.loads(call.arguments)) == ("ls", {"n": "07"})
+        assert thought.content[0].text.strip() == "Hm"
 
 
 def test_a_call_on_messages(claude):
@@ -231,8 +255,8 @@ def test_a_call_on_messages(claude):
         replies = [stream.get_final_message(), claude.messages.create(**request)]
     for reply in replies:
         thought, call = reply.content
-        assert (call.name, call.input, reply.stop_reason) == ("ls", {"path": "007", "depth": 2}, "tool_use")
-        assert thought.thinking.strip() == "Look."
+        assert (call.name, call.input, reply.stop_reason) == ("ls", {"n": "07"}, "tool_use")
+        assert thought.thinking.strip() == "Hm"
 
 
 def test_a_custom_tool_on_chat_completions(gpt):

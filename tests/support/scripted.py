@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 
 FLAGS = ("--enable-trace-replay", "--middleware", "tests.support.scripted.Dictation")
 HEADER = "x-dictated-reply"
+MARKUP, USER_DEFINED = ["<function=", "</function>", "<parameter=", "</parameter>"], 4
 
 # The rules and the call format of Qwen3.5 and later.
 STRICT_TEMPLATE = r"""
@@ -51,12 +52,15 @@ _reply = contextvars.ContextVar("reply", default=None)
 
 
 def write_model(path):
+    """For speed it has one layer, and its last merged tokens give way to the markup of a call."""
     from tests.gguf.editing import draft
 
-    model = draft("qwen3moe").set("tokenizer.chat_template", STRICT_TEMPLATE)
-    model.set("{arch}.block_count", 1).keep(lambda name: not name.startswith(("blk.1.", "blk.2.", "blk.3.")))  # for speed
-    for index, tag in ((381, "<tool_call>"), (382, "</tool_call>")):
-        model.keys["tokenizer.ggml.tokens"][0][index], model.keys["tokenizer.ggml.token_type"][0][index] = tag, 4
+    model = draft("qwen3moe").set("tokenizer.chat_template", STRICT_TEMPLATE).set("{arch}.block_count", 1)
+    model.keep(lambda name: not name.startswith(("blk.1.", "blk.2.", "blk.3.")))
+    tokens, types, merges = (model.keys[f"tokenizer.ggml.{key}"][0] for key in ("tokens", "token_type", "merges"))
+    del merges[-4:]
+    for ids, tags in ((slice(372, 376), MARKUP), (slice(381, 383), ["<tool_call>", "</tool_call>"])):
+        tokens[ids], types[ids] = tags, [USER_DEFINED] * len(tags)
     return model.write(path)
 
 

@@ -27,6 +27,12 @@ class Dialect(ABC):
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
 
+    def map_body(self, body: bytes) -> bytes:
+        try:
+            return json.dumps(self.map_request(json.loads(body))).encode()
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return body  # vLLM names the field that is wrong
+
     @abstractmethod
     def map_request(self, body: Json) -> Json:
         """May change `body`, and may raise if it is not of the API's form."""
