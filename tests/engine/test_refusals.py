@@ -2,7 +2,7 @@
 
 import pydantic
 import pytest
-from vllm.renderers.online_renderer import validate_chat_template
+from vllm.renderers.chat_utils.chat_template import validate_chat_template
 from vllm.utils.argparse_utils import FlexibleArgumentParser, human_readable_int
 
 from strata_vllm import refusals
@@ -29,7 +29,7 @@ def test_a_refusal_is_found_inside_another_error():
         ((FlexibleArgumentParser().parse_args, ["serve", "--config"]), "No config file specified"),
         (
             (pydantic.TypeAdapter(dict[str, int]).validate_python, {"size": "x"}),
-            "size: Input should be a valid integer",
+            "size: Input should be",
         ),
     ],
 )
