@@ -60,7 +60,7 @@ class Repository:
 
     def missing_bytes(self, files: list[str]) -> int:
         """What downloading these would add to the cache."""
-        return sum(info.file_size for info in self._survey(files) if info.will_download)
+        return sum(info.file_size or 0 for info in self._survey(files) if info.will_download)
 
     def preview(self, files: list[str]) -> Path:
         """A folder with these files. Unless all are cached, some are sparse stand-ins that hold only their headers."""
@@ -108,9 +108,10 @@ class Repository:
             return
         hub, name = huggingface_hub.HfFileSystem(token=self.token), f"{self.id}/{info.filename}"
         with hub.open(name, "rb", revision=self.revision, cache_type="none") as remote:
-            path.write_bytes(_read_header(remote, path.suffix.lower(), info.file_size))
+            size = info.file_size or remote.size
+            path.write_bytes(_read_header(remote, path.suffix.lower(), size))
         if path.suffix.lower() != ".json":
-            os.truncate(path, info.file_size)
+            os.truncate(path, size)
 
     def _snapshot(self, **options: Any) -> Any:
         options |= {"revision": self.revision, "token": self.token, "cache_dir": self.cache_dir}

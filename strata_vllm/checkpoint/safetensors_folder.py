@@ -128,7 +128,9 @@ def _check_table(folder: Path, config: dict[str, Any], names: Collection[str]) -
     """vLLM takes the n-gram table for loaded once it has had any one of its shards."""
     tables = {match[1] for name in names if (match := _TABLE_SHARD.fullmatch(name))}
     num_shards = config.get("split_ngram_parts")
-    for table in tables if type(num_shards) is int else ():
+    if type(num_shards) is not int:
+        return
+    for table in tables:
         shards = (f"{table}shard_{index}.weight" for index in range(num_shards))
         if missing := next((name for name in shards if name not in names), None):
             raise StrataError(f"{folder} lacks the tensor {quote(missing)}. {DOWNLOAD_AGAIN}")

@@ -36,10 +36,11 @@ def require_loaded(model: torch.nn.Module, loaded: Collection[str] | None, weigh
 
 def _missing(model: torch.nn.Module, loaded: Collection[str]) -> Iterator[str]:
     # Tied parameters are one object under two names, of which one is loaded.
-    filled = {id(each) for name, each in model.named_parameters(remove_duplicate=False) if name in loaded}
+    settled = {id(each) for name, each in model.named_parameters(remove_duplicate=False) if name in loaded}
     for prefix, module in model.named_modules():
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            if id(parameter) not in filled and _comes_from_files(module, parameter):
+            if id(parameter) not in settled and _comes_from_files(module, parameter):
+                settled.add(id(parameter))
                 stacked = module.shard_ids if isinstance(module, StackedColumnParallelLinear) else [None]
                 yield from (_name_in_files(model, name, shard) for shard in stacked)
         if isinstance(module, StackedColumnParallelLinear):

@@ -17,6 +17,7 @@ from strata_kernels.quant_types import BY_NAME
 from strata_vllm.errors import StrataError
 from strata_vllm.gguf import FileTensor, open_gguf
 from strata_vllm.gguf.draft import open_draft
+from strata_vllm.gguf.shards import hold_shards
 from strata_vllm.gguf.weights import read_bytes
 from strata_vllm.loading.floats import FLOAT_TYPES, read_as
 from tests.gguf.editing import Kind, draft
@@ -132,7 +133,7 @@ def test_config_of_older_and_yarn_files(tmp_path):
 @pytest.mark.parametrize("architecture", ["qwen4exp", "qwen35moe"])
 def test_every_tensor_of_a_draft_comes_back(architecture):
     drafted = tiny_drafted(architecture)
-    block = open_draft(open_gguf(tiny_model(architecture).gguf), drafted.gguf)
+    block = open_draft(open_gguf(tiny_model(architecture).gguf), hold_shards(drafted.gguf))
 
     state = {name: weight.read_float() for name, weight in block.dense.items()}
     for name in ("gate", "up", "down"):

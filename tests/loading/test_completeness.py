@@ -8,8 +8,8 @@ from safetensors import safe_open
 from tests.support.serving import ROOT
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
-# vLLM computes the hash's constants from the config, and the table's shards are counted from the headers.
-NOT_PARAMETERS = ("layer_multipliers", "ngram_heads_", "ngram_embedding.shard_")
+# vLLM computes the hash's constants from the config. Experts and the table's shards are counted from the headers.
+ELSEWHERE = (".experts.", "put_linear.", "layer_multipliers", "ngram_heads_", "ngram_embedding.shard_")
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,6 @@ def test_safetensors_without_any_one_tensor_are_refused_by_its_name(architecture
     for model in models:
         refusals = json.loads((tmp_path / "refusals.json").read_text())[str(model.folder)]
         with safe_open(model.folder / "model.safetensors", "pt") as file:
-            names = [name for name in file.offset_keys() if not any(map(name.count, (".experts.", *NOT_PARAMETERS)))]
+            names = [name for name in file.offset_keys() if not any(map(name.count, ELSEWHERE))]
         expected = {name: f"{model.folder} lacks tensors that the model needs: {name!r}." for name in names}
         assert {name: str(refusals[name]).partition(" Download")[0] for name in names} == expected

@@ -18,7 +18,7 @@ from tests.gguf.editing import draft
 from tests.support.serving import TOLERANCE, check_answers, serving
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 4}
 
 
 def with_more_experts(block, count):
@@ -63,8 +63,9 @@ def test_only_changed_bytes_stop_a_server(form, device, tmp_path):
         model = shutil.copytree(drafted.folder, tmp_path / "model")
         files = [weights := model / "model.safetensors"]
     os.link(weights, original := tmp_path / "original")
-    case = answer_with_yarn(tiny.folder, tiny.reference[2]["prompt"], 3)
-    assert abs(case["logprobs"][0][0][1] - tiny.reference[2]["logprobs"][0][0][1]) > TOLERANCE  # YaRN shows
+    case = answer_with_yarn(tiny.folder, tiny.reference[1]["prompt"], 3)
+    unscaled = dict(tiny.reference[1]["logprobs"][0])
+    assert max(abs(unscaled.get(token, value) - value) for token, value in case["logprobs"][0]) > 2 * TOLERANCE
     flags = ["--max-model-len", "256", "--hf-overrides", json.dumps({"text_config": {"rope_parameters": YARN}})]
     flags += ["--strata-ram", "2400KiB", "--strata-cpu-threads", "1", "--strata-draft-tokens", "1"]
     flags += ["--strata-gpus", "0:4GiB", "--strata-cache", "300KiB"] * (device.type == "cuda")
