@@ -95,7 +95,7 @@ class GpuExperts:
             raise StrataError("The driver pins too little RAM for one token's experts. Close other GPU programs.")
         if len(x) <= size:
             return self._decode(layer, step)
-        outs = []
+        outs: list[torch.Tensor] = []
         for rows in (slice(first, first + size) for first in range(0, len(x), size)):
             if outs and layer == 0:  # later layers wait anyway
                 self.crew.wait_for_fills()

@@ -1,5 +1,7 @@
 """A stage and its helpers from end to end, without vLLM's model around them. They share the one device."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,7 @@ from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.helpers import speeds_of
 from tests.support.host_driver import driver_for
+from tests.support.stalled_lane import running_clock, stalled
 
 F16 = ("F16",) * 3
 SHORT, LONG = 5, 8  # tokens of a prompt
@@ -50,7 +53,7 @@ class Rig:
         self.device, self.driver, self.top_k = device, driver_for(device), sizes.top_k
         host = HostMemory(self.driver)
         self.layers = [random_layer(host, num_experts, kinds, seed=i, **shape) for i, kinds in enumerate(types)]
-        store = BudgetedStore(on_disk(self.layers, ram[0]), host, ram[1]) if ram else ExpertStore(self.layers, host)
+        store = BudgetedStore(on_disk(self.layers, ram[0]), host, *ram[1:]) if ram else ExpertStore(self.layers, host)
         sizes_of = [layer.shape.num_bytes for layer in self.layers]
         self.cache = ExpertCache(self.driver, store, stage_slots * sum(sizes_of) + 1, num_trunk_layers)
         self.helpers = [
@@ -217,13 +220,32 @@ def test_a_helper_works_beside_the_cpu_and_the_disk(device, tmp_path):
     assert rig.served() == 2 * (5 + SHORT + LONG) * 2
 
 
+@pytest.mark.slow
+def test_a_helper_works_through_a_small_ring_and_forgets_what_a_late_disk_gave_it(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("strata_vllm.experts.store.SMALLEST_RING", 5)
+    rig = Rig(device, 1, [2], ram=(tmp_path / "experts", 0, True)).open()
+    for seed, num_tokens in enumerate([4, SHORT, LONG]):
+        rig.step(num_tokens, seed)
+    assert rig.cache.store.most_at_once == 5 and rig.count(HelperCounter.TAKEN) > 0 and rig.held(0)
+
+    with running_clock(), stalled(rig.runner.lane), mock.patch("strata_kernels.mailbox.wait_on_host"):
+        for index, layer in enumerate(rig.layers):
+            rig.runner(index, *(tensor.to(device) for tensor in random_step(layer, 4, 2, seed=7)))
+        rig.driver.synchronize()
+    rig.runner.forget_unanswered()
+    rig.runner.lane.resume()
+
+    assert not rig.held(0)
+    rig.step(4, seed=7)
+
+
 def test_a_fill_finds_its_expert_wherever_the_disk_tier_has_moved_it(device, tmp_path):
     rig = Rig(device, 0, [1], [("F32",) * 3, F16], ram=(tmp_path / "experts", 0), width=72).open()
     rig.set_speeds(speeds_of(), pace=0.01)
 
     rig.step([[5, -1]])
-    for seed in (1, 2):  # with no RAM of its own, the next layer's expert of that number takes its place
-        rig.cache.store.locate(1, np.array([5]))
+    for seed in (1, 2):  # with no RAM of its own, the next layer's experts take its place
+        rig.cache.store.locate(1, np.arange(8))
         rig.step([[-1, -1]], seed)
 
     assert rig.held(0) == {5}

@@ -44,6 +44,7 @@ class Rig:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 self._outs = self._launch()
             self._graph = graph
+            self.runner.stopwatches.zero_()
 
     def step(self, seed, in_graph=True):
         """The worst error."""

@@ -126,7 +126,7 @@ def load(limit, file, num_layers=2, num_experts=512, embedding_bytes=340 * MIB):
     for _ in range(num_layers):
         weights.expert_layers.append(layer := HostExperts(Q4_K_EXPERT, num_experts))
         layer.paths[:] = file
-        weights.hold(lambda: layer.allocate(host))  # noqa: B023
+        weights.hold(lambda: layer.allocate(host))
     if weights.ram_budget is None:
         store = ExpertStore(weights.expert_layers, host)
     else:
