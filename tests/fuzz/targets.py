@@ -34,7 +34,7 @@ from strata_vllm.conversations.entries import DESCRIPTION, FOLDER, Damaged, Entr
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.profile import Profile, write_profile
 from strata_vllm.gguf import open_gguf
-from tests.fuzz import headers, overrides
+from tests.fuzz import headers, overrides, requests
 from tests.support.planning import alone, flash_next
 
 GEOMETRY, SPAN, PAYLOAD = (3, 5), Span(16, b"key"), b"pay"
@@ -146,6 +146,7 @@ TARGETS = {
     ),
     "overrides": Target(overrides.read, lambda: [bytes(20)], (StrataError, PlanError)),
     "profile": Target(read_profile, profile_seeds, StrataError),
+    "requests": Target(requests.read, requests.seeds, ()),
     "rig": Target(read_rig_file, lambda: map(Path.read_bytes, RIGS.glob("*.toml")), PlanError),
     "plan": Target(read_plan, plan_seeds, PlanError),
     "entry": Target(read_entry, entry_seeds, Damaged),
