@@ -10,11 +10,12 @@ from strata_vllm.api import spelled_tools
 from strata_vllm.api.errors import Json
 from strata_vllm.api.template import TemplateRules, rules_of
 
-SPELL_TOOLS = "strata_spell_tools"  # a template argument: the tool parser reads what `spelled_tools` asks for
 NO_USER = "Continue."
 
 
-def fit(template: str, messages: list[Json], arguments: dict[str, Any]) -> tuple[list[Json], dict[str, Any]]:
+def fit(
+    template: str, messages: list[Json], arguments: dict[str, Any], may_spell_tools: bool = False
+) -> tuple[list[Json], dict[str, Any]]:
     """Takes and gives what goes into the template. It changes neither in place."""
     rules = rules_of(template)
     arguments = dict(arguments)
@@ -23,7 +24,7 @@ def fit(template: str, messages: list[Json], arguments: dict[str, Any]) -> tuple
     messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
     if not rules.shows_tool_references:
         messages = [_name_tool_references(each) for each in messages]
-    if arguments.pop(SPELL_TOOLS, False) and not rules.shows_tools:
+    if may_spell_tools and not rules.shows_tools:
         messages = spelled_tools.spell_out(messages, arguments.get("tools"))
     if not rules.takes_late_system:
         messages = _place_instructions(messages, rules)

@@ -10,10 +10,10 @@ from vllm.logger import init_logger
 from vllm.renderers.chat_utils import load_chat_template
 
 from strata_vllm.api import parsers
-from strata_vllm.api.conversation import SPELL_TOOLS
 
 logger = init_logger(f"vllm.{__name__}")
 
+TOOL_PARSER = "STRATA_TOOL_PARSER"  # tells every API server, before it has looked at its own arguments
 # vLLM puts each outside the one before it, so the key is checked before a body is read.
 _MIDDLEWARE = ("strata_vllm.api.gateway.Gateway", "strata_vllm.api.keys.RequireKey")
 
@@ -36,8 +36,7 @@ def set_server_defaults(args: argparse.Namespace) -> None:
     args.enable_auto_tool_choice = args.tool_call_parser.lower() != "none"
     if not args.enable_auto_tool_choice:
         args.tool_call_parser = None
-    if args.tool_call_parser == parsers.HERMES:
-        args.default_chat_template_kwargs = (args.default_chat_template_kwargs or {}) | {SPELL_TOOLS: True}
+    os.environ[TOOL_PARSER] = args.tool_call_parser or ""
 
     if args.reasoning_parser is None:
         named = args.structured_outputs_config.reasoning_parser
@@ -63,10 +62,9 @@ def _chat_template(args: argparse.Namespace) -> str:
         return load_chat_template(args.chat_template)
     if template := read("additional_chat_templates/tool_use.jinja") or read("chat_template.jinja"):
         return template
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        if template := json.loads(read(name) or "{}").get("chat_template"):
-            break
-    if isinstance(template, list):
-        named = {each["name"]: each["template"] for each in template}
-        template = named.get("tool_use") or named.get("default")
-    return template or ""
+    configs = (json.loads(read(name) or "{}") for name in ("tokenizer_config.json", "chat_template.json"))
+    found = next(filter(None, (config.get("chat_template") for config in configs)), "")
+    if isinstance(found, list):
+        named = {each["name"]: each["template"] for each in found}
+        return named.get("tool_use") or named.get("default", "")
+    return found

@@ -30,6 +30,8 @@ def refuse_unguarded(args: argparse.Namespace) -> None:
 
     if args.api_key and not all(key and key.strip() for key in args.api_key):
         raise StrataError("--api-key is empty. If a shell variable should hold the key, check that it is set.")
+    if not all(key.isascii() for key in given_keys(args)):
+        raise StrataError("The API key has characters that an HTTP header cannot carry. Use only ASCII.")
     for is_used, name in (
         (getattr(args, "grpc", False), "--grpc"),
         (envs.VLLM_USE_RUST_FRONTEND, "VLLM_USE_RUST_FRONTEND"),

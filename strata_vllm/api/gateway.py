@@ -69,7 +69,7 @@ class _Reply:
         elif self._keeper:
             if not message.get("more_body"):
                 self.stop_keeping_alive()
-            await self._send(message | {"body": self._dialect.map_events(message.get("body", b""))})
+            await self._send({**message, "body": self._dialect.map_events(message.get("body", b""))})
         elif mapped := self._dialect.map_reply(self._start["status"], message.get("body", b"")):
             for name, value in MutableHeaders(scope=self._start).items():
                 mapped.headers.setdefault(name, value)

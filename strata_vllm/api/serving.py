@@ -1,6 +1,7 @@
 """The patches of an API server's process. The engine's processes need none of them."""
 
 import functools
+import os
 
 from strata_patches import (
     answer_start,
@@ -12,12 +13,13 @@ from strata_patches import (
     unfinished_calls,
     whole_tool_calls,
 )
-from strata_vllm.api import conversation
+from strata_vllm.api import conversation, defaults, parsers
 
 
 @functools.cache  # several wrap one function, so `replace` cannot tell that they are there
 def patch_routes() -> None:
-    chat_template.apply(conversation.fit)
+    reads_spelled_calls = os.environ.get(defaults.TOOL_PARSER) == parsers.HERMES
+    chat_template.apply(functools.partial(conversation.fit, may_spell_tools=reads_spelled_calls))
     inline_system.apply()
     prompt_length.apply()
     raw_grammars.apply()

@@ -50,8 +50,11 @@ def test_usage_is_reported_only_when_the_user_asks(monkeypatch, tmp_path, given,
     assert usage_lib.is_usage_stats_enabled() == reports
 
 
-@pytest.mark.parametrize(("line", "cause"), [(["--api-key", ""], "is empty"), (["--api-key", "a", "--grpc"], "--grpc")])
-def test_a_key_that_would_guard_nothing_is_refused(parser, line, cause):
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [(["--api-key", ""], "is empty"), (["--api-key", "clé"], "ASCII"), (["--api-key", "a", "--grpc"], "--grpc")],
+)
+def test_a_key_that_cannot_work_is_refused(parser, line, cause):
     with pytest.raises(StrataError, match=cause):
         exposure.refuse_unguarded(parser.parse_args(line))
 

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import os
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -24,7 +26,7 @@ def real(name):
 
 
 def render(template, messages, **arguments):
-    messages, arguments = conversation.fit(template, messages, arguments)
+    messages, arguments = conversation.fit(template, messages, arguments, may_spell_tools=True)
     return render_jinja_template([messages], chat_template=template, bos_token="", eos_token="", **arguments)[0][0]
 
 
@@ -66,12 +68,13 @@ def server_arguments(folder, **given):
     (folder / "config.json").write_text('{"model_type": "qwen3_moe"}')
     unset = "tokenizer tokenizer_revision chat_template skip_tokenizer_init tool_call_parser reasoning_parser"
     args = argparse.Namespace(
-        **dict.fromkeys([*unset.split(), "default_chat_template_kwargs", "reasoning_effort_map"]) | given,
+        **dict.fromkeys([*unset.split(), "reasoning_effort_map"]) | given,
         model=str(folder),
         middleware=[],
         structured_outputs_config=SimpleNamespace(reasoning_parser=""),
     )
-    defaults.set_server_defaults(args)
+    with mock.patch.dict(os.environ):
+        defaults.set_server_defaults(args)
     return args
 
 
@@ -123,7 +126,7 @@ def test_instructions_anywhere_are_shown_in_order(name):
             after_reply = messages and messages[-1]["role"] == "assistant"
             messages += draw.choice([instruction, exchange, instruction if after_reply else tool_turn(number)])
 
-        text = render(template, messages, tools=TOOLS, **{conversation.SPELL_TOOLS: True})
+        text = render(template, messages, tools=TOOLS)
 
         places = [text.index(message["content"]) for message in messages]
         assert places == sorted(places) and "list_files" in text
@@ -158,6 +161,6 @@ def test_a_conversation_that_the_template_takes_is_left_alone():
 
 
 def test_a_template_without_tools_still_shows_them_and_their_calls():
-    text = render(PLAIN, [said("user", "Go."), *tool_turn(0)], tools=TOOLS, **{conversation.SPELL_TOOLS: True})
+    text = render(PLAIN, [said("user", "Go."), *tool_turn(0)], tools=TOOLS)
     assert '"description": "List."' in text
     assert '<tool_call>\n{"name": "list_files", "arguments": {}}\n</tool_call></assistant><user><tool_response>' in text
