@@ -1,1 +1,1 @@
-"""MTP drafting, on vLLM's speculator and rejection sampler."""
+"""MTP drafting, on vLLM's speculator."""

@@ -68,6 +68,9 @@ def test_refusals(given, message):
 @pytest.mark.parametrize(
     ("words", "is_asked"),
     [
+        ('serve m --additional-config {"strata":{}}', True),
+        ("serve m --additional-config.strata.gpus 0", True),
+        ('serve m --additional-config {"other":"strata"}', False),
         ("serve m --plugin strata", True),
         ("serve --plugin=strata m", True),
         ("serve --help=strata", True),
