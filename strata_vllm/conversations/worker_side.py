@@ -6,14 +6,13 @@ from typing import Any
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 
-from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.conversations.layers import find_layers
 from strata_vllm.conversations.messages import NeededLayers
 from strata_vllm.conversations.space import Space
 from strata_vllm.conversations.transfers import Transfers
 
 
-def open_transfers(runner: Any, checkpoint: Checkpoint, check: Callable[[], None]) -> Transfers:
+def open_transfers(runner: Any, check: Callable[[], None]) -> Transfers:
     connector = get_kv_transfer_group()
     chosen = connector.chosen
     drafts = {name for name, layer in runner.get_kv_cache_layer_configs().items() if layer.is_draft}

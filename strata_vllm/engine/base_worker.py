@@ -164,7 +164,7 @@ class StrataWorker(Worker, ABC):
             state.prefix_caching &= any(group.layer_names and is_mamba_group(group) for group in groups)
         super().initialize_from_config(kv_cache_config)
         if self.settings.disk_cache:
-            self.transfers = open_transfers(self.model_runner, self.weights.checkpoint, self._check_sources)
+            self.transfers = open_transfers(self.model_runner, self._check_sources)
 
     @ends_a_stage_on_error
     def execute_model(self, step: SchedulerOutput) -> Any:

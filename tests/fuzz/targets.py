@@ -2,9 +2,10 @@
 
 import functools
 import io
+import json
 import os
 import tempfile
-from argparse import Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
@@ -34,6 +35,8 @@ from strata_vllm.conversations.entries import DESCRIPTION, FOLDER, Damaged, Entr
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.profile import Profile, write_profile
 from strata_vllm.gguf import open_gguf
+from strata_vllm.options import config_file
+from strata_vllm.options.flags import add_flags
 from tests.fuzz import headers, overrides, requests
 from tests.support.planning import alone, flash_next
 
@@ -139,7 +142,20 @@ def read_flags(data, folder):
         assert repr(text) in str(error)  # ours, and not one of float's
 
 
+def read_config_file(data, folder):
+    parser, path = ArgumentParser(), str(written(folder, data))
+    add_flags(parser)
+    parser.add_argument("--api-key", nargs="+")
+    parser.add_argument("--hf-overrides", type=json.loads)
+    parser.add_argument("--enforce-eager", action=BooleanOptionalAction)
+    config_file.asks_for_strata(path)
+    config_file.read_flags(path, parser._option_string_actions)
+
+
+CONFIG = b"plugin: strata\napi-key: [a, b]\nenforce-eager: no\nstrata-gpus:\n- 0\nhf-overrides.a: {b: [1e3, 'c']}\n"
+
 TARGETS = {
+    "config": Target(read_config_file, lambda: [CONFIG], StrataError),
     "gguf-header": Target(read_gguf, headers.originals, (StrataError, PlanError)),
     "gguf-metadata": Target(
         lambda data, folder: read_gguf(headers.edited(data), folder), lambda: [bytes(40)], (StrataError, PlanError)
