@@ -1,19 +1,20 @@
 """The whole benchmark: make a pack, serve it, and print the speed table and the logprob check.
 
 The pack's n-gram table has the real one's size, lies on disk, and is dropped from the page cache before each server
-starts. The requests are then sent a second time, when the rows that they need are in RAM.
+starts. Flags after `--` go to the servers that are timed.
 """
 
 import argparse
 import os
+import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from uuid import uuid4
 
 from benchmarks.desktop import host as desktop
 from benchmarks.endpoint import Endpoint, EndpointError
@@ -23,7 +24,7 @@ from benchmarks.results import Run, append_run, format_tables
 from benchmarks.server import ServerError, launch, vllm_command
 from benchmarks.speed import run_workload
 from benchmarks.steps import report as steps
-from benchmarks.workload import Workload, make_workload
+from benchmarks.workload import FIRST_WORD, PROMPT, make_workload
 from strata_placement.sizes import GIB, parse_size
 from strata_vllm.checkpoint import open_checkpoint
 from strata_vllm.checkpoint.draft import with_draft
@@ -70,29 +71,43 @@ def drop_from_page_cache(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure(pack: Path, setup: Setup, workload: Workload, args: argparse.Namespace) -> tuple[list[Run], bool]:
-    """The runs with the table on disk and with its rows in RAM, and whether no kernel compiled during a request."""
-    flags = ["--strata-gpus", f"0:{setup.cap}B", "--max-model-len", str(CONTEXT), *steps.FLAGS]
-    name, log = "Desktop" if setup.is_desktop else "Host", args.logs / f"{setup}.log"
+def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) -> tuple[Run, bool]:
+    """With whether no kernel compiled during a request."""
+    (pack, table), state, log = files, args.logs / "state", args.logs / f"{setup}.log"
+    flags = ["--strata-gpus", f"0:{setup.cap}B", "--max-model-len", str(CONTEXT), "--strata-state-dir", str(state)]
+    command = vllm_command(pack, *flags, *steps.FLAGS, *args.flags)
+    shutil.rmtree(state / "profiles", ignore_errors=True)  # an earlier run's would warm the cache for these requests
+    drop_from_page_cache(table)
     with ExitStack() as stack:
-        state = stack.enter_context(tempfile.TemporaryDirectory())  # so no earlier run's profile warms the cache
-        command = vllm_command(pack, *flags, "--strata-state-dir", state, *args.flags)
         if setup.is_desktop:
             stack.enter_context(desktop.busy_link())
             command = [*desktop.command_prefix(), *command, *desktop.FLAGS]
         server = stack.enter_context(launch(command, log=log, env=steps.ENV))
         server.wait_until_healthy()
         endpoint = stack.enter_context(Endpoint(server.url))
-        on_disk, in_ram = run_workload(endpoint, workload), run_workload(endpoint, workload)
+        report = run_workload(endpoint, make_workload())
+        start_seconds = server.startup_seconds + report.warm_up_seconds
+        run = Run("Desktop" if setup.is_desktop else "Host", str(setup), setup.cap, report, start_seconds)
+        append_run(args.logs / "runs.jsonl", run)
+        print(f"\n{format_tables([run], has_ratios=False)}", flush=True)
+        for length in args.rows:
+            compare_rows(endpoint, table, length)
         if args.trace:
-            print(f"\n{setup}: ", end="")
+            drop_from_page_cache(table)
             model = describe_model(with_draft(open_checkpoint(str(pack)), "auto"))
-            steps.report_steps(endpoint, model, workload.warm_up, args.logs / f"{setup}-trace.json")
+            steps.report_steps(endpoint, model, range(FIRST_WORD, FIRST_WORD + PROMPT), args.logs / f"{setup}.json")
     late = [line for line in log.read_text(errors="replace").splitlines() if LATE_COMPILATION in line]
-    print(*late, sep="\n", end="\n" * bool(late))
-    start_seconds = server.startup_seconds + on_disk.warm_up_seconds
-    runs = Run(name, str(setup), setup.cap, on_disk, start_seconds), Run(f"{name}, rows in RAM", "", setup.cap, in_ram)
-    return list(runs), not late
+    print(*late or ["No kernel compiled during a request."], sep="\n", flush=True)
+    return run, not late
+
+
+def compare_rows(endpoint: Endpoint, table: Path, length: int) -> None:
+    """A prompt's second run finds its rows in the page cache, as if the table were in RAM."""
+    drop_from_page_cache(table)
+    prompt = range(FIRST_WORD, FIRST_WORD + length)
+    on_disk, in_ram = (length / endpoint.stream(prompt, 1, cache_salt=uuid4().hex).first_token_seconds for _ in "12")
+    speeds = f"{on_disk:,.0f} tok/s with its n-gram rows on disk, {in_ram:,.0f} in RAM"
+    print(f"Prefill of {length:,} tokens: {speeds} ({on_disk / in_ram:.0%})", flush=True)
 
 
 def check_logprobs(args: argparse.Namespace) -> bool:
@@ -116,6 +131,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--disk-folder", type=Path, default=Path("/var/tmp"), help="for the 29 GB table; default: %(default)s")
     add("--keep", action="store_true", help="leave the pack for the next run")
     add("--trace", action="store_true", help="also show where a step's time and bytes go")
+    add("--rows", type=int, nargs="+", default=[], metavar="N", help="also time N tokens with their rows in RAM")
     add("--no-check", action="store_true", help="leave out the logprob check")
     add("--logs", type=Path, default=Path("build/benchmark"), help="for logs and runs.jsonl; default: %(default)s")
     split = argv.index("--") if "--" in argv else len(argv)
@@ -123,6 +139,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     args.flags, args.setups = argv[split + 1 :], args.setups or [Setup(24 * GIB, is_desktop=True)]
     if args.seed < 0 or args.layers < 4:
         parser.error("the least values are --seed 0 and --layers 4")
+    if not all(0 < length < CONTEXT for length in args.rows):
+        parser.error(f"--rows takes lengths from 1 to {CONTEXT - 1:,}")
     if not cards.visible_cards():
         parser.error("no GPU is visible")
     if not (args.ram_folder.is_dir() and args.disk_folder.is_dir()) or machine.is_in_ram([args.disk_folder]):
@@ -133,21 +151,15 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments(sys.argv[1:])
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, which stops the servers
-    spec, workload = PackSpec(args.pack, args.layers, seed=args.seed, ple_rows=REAL_PLE_ROWS), make_workload()
+    spec, passed = PackSpec(args.pack, args.layers, seed=args.seed, ple_rows=REAL_PLE_ROWS), []
     args.logs.mkdir(parents=True, exist_ok=True)
-    runs, passed = [], []
     try:
-        with pack_files(spec, args) as (pack, table):
+        with pack_files(spec, args) as files:
             for setup in args.setups:
-                drop_from_page_cache(table)
-                measured, was_compiled = measure(pack, setup, workload, args)
-                for run in measured:
-                    append_run(args.logs / "runs.jsonl", run)
-                runs += measured
-                passed += [was_compiled, *(not run.report.missteps for run in measured)]
+                run, was_compiled = measure(files, setup, args)
+                passed += [was_compiled, not run.report.missteps]
     except (ServerError, EndpointError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
-    print(f"\n{format_tables(runs, has_ratios=False)}", flush=True)
     passed.append(args.no_check or check_logprobs(args))
     return 0 if all(passed) else 1
 

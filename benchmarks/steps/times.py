@@ -12,7 +12,7 @@ PARTS = {
     "Routed experts": r"^_expert_|^_combine$",
     "Packed dense layers and the head": r"^_dense_|^multiply_token|^_reorder|^_expand_rows",
     "Hyper-connections, routers and other floats": r"hc_|gemm|gemv|nvjet|cublas|cutlass|splitK",
-    "Attention and DeltaNet": r"qsa|attention|gdn|delta_rule|conv1d|mamba|persistent_topk|ple_",
+    "Attention and DeltaNet": r"qsa|attention|gdn|delta_rule|conv1d|mamba|(persistent|cooperative)_topk|_ple_",
     "Routing and the look-up": r"^_look_up|^_post$|topk|moe",
     "Other kernels": r"^(?!_fetch|_await_)",
     "Waiting for the link": r"^_fetch",

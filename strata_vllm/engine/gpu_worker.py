@@ -1,6 +1,7 @@
 """The worker on a real card."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ from vllm.logger import init_logger
 from vllm.model_executor.warmup.kernel_warmup import kernel_warmup
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 
-from strata_patches import delta_net_tiles, dry_graphs, graph_capture, kernel_keys
+from strata_patches import delta_net_tiles, dry_graphs, graph_capture, kernel_keys, quick_capture
 from strata_patches.replace import swapped
 from strata_vllm.engine.elastic_worker import ElasticWorker
+from strata_vllm.engine.rehearsal import repeated_layers
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.memory.cards import Card, visible_cards
 from strata_vllm.memory.driver import Driver
 from strata_vllm.starting import expert_kernels
+from strata_vllm.starting.unlike_layers import skipping
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -31,6 +34,7 @@ class GpuWorker(ElasticWorker):
 
     def compile_or_warm_up_model(self) -> Any:
         graph_capture.apply(self._on_capture_failure)
+        quick_capture.apply(partial(skipping, repeated_layers(self)))
         kernels = self.vllm_config.kernel_config
         self._warms_stock_kernels, kernels.enable_jit_warmup = kernels.enable_jit_warmup, False  # but in a rehearsal
         times = super().compile_or_warm_up_model()

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from torch import nn
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from strata_vllm.loading.linear import PackedLinearMethod
 from strata_vllm.loading.routed_experts import TieredExpertsMethod
-from strata_vllm.starting.unlike_layers import skipping_repeats
+from strata_vllm.starting.unlike_layers import Repeats, find_repeats, skipping
 
 if TYPE_CHECKING:
     from strata_vllm.engine.base_worker import StrataWorker
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 
 @contextmanager
 def rehearsing(worker: "StrataWorker") -> Iterator[None]:
+    with worker.compilers.rehearsing(), skipping(repeated_layers(worker)):
+        yield
+
+
+def repeated_layers(worker: "StrataWorker") -> Repeats:
     model, kv_config = worker.get_model(), getattr(worker.model_runner, "kv_cache_config", None)
     groups = kv_config.kv_cache_groups if kv_config else ()
     parts = worker.compilation_config.static_forward_context
@@ -30,8 +36,7 @@ def rehearsing(worker: "StrataWorker") -> Iterator[None]:
         floats = tuple((each.dtype, each.shape) for each in part.parameters(recurse=False))
         return packed, floats, shapes.get(id(part)), kv_groups.get(id(part))
 
-    with worker.compilers.rehearsing(), skipping_repeats(_layers_with_experts(model), describe):
-        yield
+    return find_repeats(_layers_with_experts(model), describe)
 
 
 def _has_experts(part: nn.Module) -> bool:
@@ -42,5 +47,6 @@ def _layers_with_experts(model: nn.Module) -> list[nn.Module]:
     """None, unless the model is one list of such layers: a layer that is skipped gives the output of the one before."""
     for layers in model.modules():
         if isinstance(layers, nn.ModuleList) and any(map(_has_experts, layers.modules())):
-            return list(layers) if len({type(layer) for layer in layers if any(layer.children())}) == 1 else []
+            own = [layer for layer in layers if not isinstance(layer, PPMissingLayer)]
+            return own if len(set(map(type, own))) == 1 else []
     return []

@@ -1,6 +1,7 @@
 """Loads a GGUF into vLLM's own model classes. Packed weights go straight to their layers, and floats through vLLM."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 
@@ -59,18 +60,19 @@ class GgufLoader(BaseModelLoader):
 
         dense = [*floats.values(), *(weight for method in packed for weight in method.sources.values())]
         total = sum(map(_file_bytes, dense)) + sum(layer.num_bytes for layer in experts.values())
-        with tqdm(
-            total=total, desc="Loading GGUF", unit="B", unit_scale=True, disable=not self.load_config.use_tqdm_on_load
-        ) as progress:
-            for method in packed:
-                method.load()
-                progress.update(sum(map(_file_bytes, method.sources.values())))
+        is_quiet = not self.load_config.use_tqdm_on_load
+        with (
+            tqdm(total=total, desc="Loading GGUF", unit="B", unit_scale=True, disable=is_quiet) as progress,
+            ThreadPoolExecutor(1) as beside,
+        ):
+            loading_packed = beside.submit(_load_packed, packed, progress)
             loaded = model.load_weights(chain(buffers.items(), _read_floats(floats, model_config.dtype, progress)))
             for name, method in methods.items():
                 if isinstance(method, TieredExpertsMethod):
                     source = experts[extract_layer_index(name)]
                     method.load(source)
                     progress.update(source.num_bytes)
+            loading_packed.result()
         stubs = {name for name, param in model.named_parameters() if not param.numel()}  # of what stays in the file
         require_loaded(model, {*loaded, *stubs}, self._weights)
 
@@ -105,6 +107,12 @@ def _names_on_other_stages(model: torch.nn.Module) -> tuple[str, ...]:
     modules = model.named_modules(remove_duplicate=False)
     missing = [f"{name}." for name, module in modules if isinstance(module, PPMissingLayer)]
     return (*missing, *[HEAD] * (not get_pp_group().is_last_rank))
+
+
+def _load_packed(methods: list[PackedLinearMethod], progress: tqdm) -> None:
+    for method in methods:
+        method.load()
+        progress.update(sum(map(_file_bytes, method.sources.values())))
 
 
 def _read_floats(floats: dict[str, Weight], dtype: torch.dtype, progress: tqdm) -> Iterator[tuple[str, torch.Tensor]]:
