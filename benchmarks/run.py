@@ -18,6 +18,7 @@ from uuid import uuid4
 
 from benchmarks.desktop import host as desktop
 from benchmarks.endpoint import Endpoint, EndpointError
+from benchmarks.metrics import metric
 from benchmarks.pack.spec import PACKS, REAL_PLE_ROWS, PackSpec
 from benchmarks.pack.writer import shard_paths, write_split_pack
 from benchmarks.results import Run, append_run, format_tables
@@ -105,9 +106,10 @@ def compare_rows(endpoint: Endpoint, table: Path, length: int) -> None:
     """A prompt's second run finds its rows in the page cache, as if the table were in RAM."""
     drop_from_page_cache(table)
     prompt = range(FIRST_WORD, FIRST_WORD + length)
-    on_disk, in_ram = (length / endpoint.stream(prompt, 1, cache_salt=uuid4().hex).first_token_seconds for _ in "12")
-    speeds = f"{on_disk:,.0f} tok/s with its n-gram rows on disk, {in_ram:,.0f} in RAM"
-    print(f"Prefill of {length:,} tokens: {speeds} ({on_disk / in_ram:.0%})", flush=True)
+    for place in ("on disk", "in RAM"):
+        chunk = metric(endpoint.url, "strata_prompt_chunk_tokens")  # cached conversations shrink it on a small card
+        rate = length / endpoint.stream(prompt, 1, cache_salt=uuid4().hex).first_token_seconds
+        print(f"Prefill of {length:,} tokens, rows {place}: {rate:,.0f} tok/s, in chunks of up to {chunk:,.0f}")
 
 
 def check_logprobs(args: argparse.Namespace) -> bool:

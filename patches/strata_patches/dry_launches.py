@@ -4,7 +4,7 @@ Triton compiles each kernel at its first launch, one after another. Its own pool
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,17 +69,23 @@ def noting_missing(missing: dict[Any, MissingKernel]) -> Iterator[None]:
     def run_unless_tuning(self: Autotuner, *args: Any, **kwargs: Any) -> Any:
         return stock_tune(self, *args, **kwargs) if len(self.configs) == 1 else None  # it would time nothing
 
-    with ExitStack() as stack:
-        for swap in (
-            (JITFunction, "run", run),
-            (JITFunction, "_do_compile", load_or_note),
-            (envs, "VLLM_TRITON_JIT_WARMUP_NUM_THREADS", 1),
-            (Autotuner, "run", run_unless_tuning),
-            (torch, "empty", torch.zeros),
-            (torch, "empty_like", torch.zeros_like),
-            (torch.Tensor, "new_empty", torch.Tensor.new_zeros),
-        ):
-            stack.enter_context(swapped(*swap))
+    with (
+        swapped(JITFunction, "run", run),
+        swapped(JITFunction, "_do_compile", load_or_note),
+        swapped(Autotuner, "run", run_unless_tuning),
+        swapped(envs, "VLLM_TRITON_JIT_WARMUP_NUM_THREADS", 1),
+        zeroed_tensors(),
+    ):
+        yield
+
+
+@contextmanager
+def zeroed_tensors() -> Iterator[None]:
+    with (
+        swapped(torch, "empty", torch.zeros),
+        swapped(torch, "empty_like", torch.zeros_like),
+        swapped(torch.Tensor, "new_empty", torch.Tensor.new_zeros),
+    ):
         yield
 
 

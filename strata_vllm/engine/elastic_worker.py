@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from strata_kernels import mailbox
-from strata_patches import kv_allocation, paused_graphs, plain_hyper_connections
+from strata_patches import dry_launches, kv_allocation, paused_graphs, plain_hyper_connections
 from strata_placement import estimates
 from strata_placement.ledger import Funds
 from strata_placement.sizes import MIB
@@ -94,7 +94,8 @@ class ElasticWorker(StrataWorker):
         self.memory.kv = KvPages(
             self.driver, kv_cache_config, layout.is_block_compact and not layout.is_block_outermost
         )
-        with kv_allocation.allocated_from(self.memory.kv.range.tensor):
+        # In a rehearsal, vLLM's CUDA kernels read tables of indices that its Triton kernels have not filled.
+        with kv_allocation.allocated_from(self.memory.kv.range.tensor), dry_launches.zeroed_tensors():
             super().initialize_from_config(kv_cache_config)
 
     @ends_a_stage_on_error

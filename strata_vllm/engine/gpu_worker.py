@@ -1,23 +1,23 @@
 """The worker on a real card."""
 
+import gc
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from vllm.logger import init_logger
 from vllm.model_executor.warmup.kernel_warmup import kernel_warmup
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu.warmup import warmup_kernels
+from vllm.v1.worker.worker_base import CompilationTimes
 
-from strata_patches import delta_net_tiles, dry_graphs, graph_capture, kernel_keys, quick_capture
-from strata_patches.replace import swapped
+from strata_patches import capture_collections, delta_net_tiles, dry_graphs, graph_capture, kernel_keys
 from strata_vllm.engine.elastic_worker import ElasticWorker
-from strata_vllm.engine.rehearsal import repeated_layers
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.memory.cards import Card, visible_cards
 from strata_vllm.memory.driver import Driver
 from strata_vllm.starting import expert_kernels
-from strata_vllm.starting.unlike_layers import skipping
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -34,18 +34,25 @@ class GpuWorker(ElasticWorker):
 
     def compile_or_warm_up_model(self) -> Any:
         graph_capture.apply(self._on_capture_failure)
-        quick_capture.apply(partial(skipping, repeated_layers(self)))
-        kernels = self.vllm_config.kernel_config
-        self._warms_stock_kernels, kernels.enable_jit_warmup = kernels.enable_jit_warmup, False  # but in a rehearsal
-        times = super().compile_or_warm_up_model()
-        kernels.enable_jit_warmup = self._warms_stock_kernels
+        capture_collections.apply()
+        return super().compile_or_warm_up_model()
+
+    def _compile_or_warm_up_model(self) -> CompilationTimes:
+        """vLLM's own, less what has been rehearsed, and less its last dummy step.
+
+        That step takes the first request slots as it finds them, and a rehearsal has written only the host's half.
+        """
+        if not self.model_config.enforce_eager:
+            self.model_runner.capture_model()
+        set_random_seed(self.model_config.seed)
         self._maybe_activate_jit_monitor()
-        return times
+        gc.unfreeze()  # what has become garbage since the device was opened may hold VRAM
+        freeze_gc_heap()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def rehearse_stock_warm_up(self) -> None:
-        if self._warms_stock_kernels:
-            with swapped(self.vllm_config.kernel_config, "enable_jit_warmup", True):
-                kernel_warmup(self)
+        if self.vllm_config.kernel_config.enable_jit_warmup:
+            kernel_warmup(self)
             warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
         if not self.model_config.enforce_eager:
             with dry_graphs.run_uncaptured():

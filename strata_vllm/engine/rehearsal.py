@@ -9,7 +9,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from strata_vllm.loading.linear import PackedLinearMethod
 from strata_vllm.loading.routed_experts import TieredExpertsMethod
-from strata_vllm.starting.unlike_layers import Repeats, find_repeats, skipping
+from strata_vllm.starting.unlike_layers import skipping_repeats
 
 if TYPE_CHECKING:
     from strata_vllm.engine.base_worker import StrataWorker
@@ -17,11 +17,6 @@ if TYPE_CHECKING:
 
 @contextmanager
 def rehearsing(worker: "StrataWorker") -> Iterator[None]:
-    with worker.compilers.rehearsing(), skipping(repeated_layers(worker)):
-        yield
-
-
-def repeated_layers(worker: "StrataWorker") -> Repeats:
     model, kv_config = worker.get_model(), getattr(worker.model_runner, "kv_cache_config", None)
     groups = kv_config.kv_cache_groups if kv_config else ()
     parts = worker.compilation_config.static_forward_context
@@ -36,7 +31,8 @@ def repeated_layers(worker: "StrataWorker") -> Repeats:
         floats = tuple((each.dtype, each.shape) for each in part.parameters(recurse=False))
         return packed, floats, shapes.get(id(part)), kv_groups.get(id(part))
 
-    return find_repeats(_layers_with_experts(model), describe)
+    with worker.compilers.rehearsing(), skipping_repeats(_layers_with_experts(model), describe):
+        yield
 
 
 def _has_experts(part: nn.Module) -> bool:

@@ -70,14 +70,17 @@ def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
     first_long = LONG_PAIRS_PER_EXPERT * worker.weights.expert_layers[0].num_experts // top_k + 1
     sizes = [max(1, min(size, longest - num_requests)) for size in (1, 2, 3, 16, 17, 48, 80, 256, 300)]
     most_logprobs = worker.model_config.max_logprobs
-    # The requests and tokens that come before a prompt decide how its indices are aligned, and each way compiles apart.
-    leaders = [[decode, decode]]
+    # What shares a step with a prompt decides which kernels run. A prompt of one token is taken for a decode.
+    leaders = [[decode, decode], [_Piece(1)]]
     if method.is_in_use(worker.vllm_config.speculative_config):
         short, long = (_Piece(1 + n, context=40, num_drafts=n) for n in (1, worker.vllm_config.num_speculative_tokens))
-        leaders += [[short], [long], [short, short], [short, decode]]
+        leaders += [[short], [long], [short, short], [short, decode], [short, _Piece(1)]]
+    past_a_block = _Piece(max(1, min(worker.cache_config.block_size + 17, longest - num_requests)))  # saves its state
     return [
         *([_Piece(size)] for size in sizes),
         *([*leading, _Piece(sizes[4])] for leading in leaders),
+        *([*leading, past_a_block] for leading in ([], *leaders[:3], leaders[-1])),
+        leaders[-1],
         *([decode, _Piece(size)] for size in (*sizes[2:], min(max(first_long, 1100), longest - 1))),
         *([decode] * (num_requests - 1) + [_Piece(size)] for size in sizes[2::4]),
         *([_Piece(size, context=2 * worker.cache_config.block_size + 2048)] for size in sizes[2::3]),

@@ -79,3 +79,7 @@ def test_the_default_model_answers_the_openai_client(tmp_path):
 
         assert "Paris" in whole.message.content
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.message.content
+
+        last_line = server.log.read_text().split("Application startup complete.\n")[1].splitlines()[0]
+        assert f"Strata is ready at {server.url} after" in last_line
+        assert last_line.endswith(f"model '{GRANITE}', a context of 32,768 tokens, no GPU.")

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from strata_vllm.starting.unlike_layers import find_repeats, skipping
+from strata_vllm.starting.unlike_layers import skipping_repeats
 
 
 class Layer(nn.Module):
@@ -17,6 +17,6 @@ class Layer(nn.Module):
 def test_only_the_last_layer_and_those_with_a_new_kind_of_part_run():
     model = nn.Sequential(*(Layer(*each) for each in enumerate(["ax", "ax", "bx", "ay", "by", "az", "bx"])))
 
-    with torch.inference_mode(), skipping(find_repeats(list(model), lambda part: getattr(part, "kind", None))):
+    with torch.inference_mode(), skipping_repeats(list(model), lambda part: getattr(part, "kind", None)):
         assert model([]) == model([]) == [0, 2, 3, 5, 6]
     assert model([]) == list(range(7))

@@ -1,0 +1,35 @@
+"""A simulated card whose rehearsal is a real card's: every step, and no Triton launch. Fresh memory is junk there."""
+
+from tests.support.simulated_card import EVERY_STEP, QuickSimulatedWorker  # isort: skip
+
+from contextlib import contextmanager
+
+import torch
+from triton.runtime.interpreter import InterpretedFunction
+
+from strata_patches.replace import swapped
+from strata_vllm.engine import warmup
+from strata_vllm.starting.compilers import Compilers
+
+_rehearsing, _empty = Compilers.rehearsing, torch.empty
+
+
+@contextmanager
+def _without_launches(self):
+    with _rehearsing(self), swapped(InterpretedFunction, "run", lambda *args, **kwargs: None):
+        yield
+
+
+def _junk(*args, **kwargs):
+    tensor = _empty(*args, **kwargs)
+    return tensor.fill_(1 << 29) if tensor.dtype in (torch.int32, torch.int64) else tensor
+
+
+class RehearsingWorker(QuickSimulatedWorker):
+    def init_device(self):
+        Compilers.rehearsing, torch.empty = _without_launches, _junk
+        super().init_device()
+
+    def _warm_up_steps(self, worker, longest):
+        warmup.LOGPROB_COUNTS = (1, 16)
+        return EVERY_STEP(worker, 1200)
