@@ -8,7 +8,7 @@ UV := .tools/uv/bin/uv
 setup: .venv/installed
 
 serve: setup
-	$(BIN)/vllm serve "$(MODEL)" --plugin strata --host 127.0.0.1 $(ARGS)
+	$(BIN)/vllm serve "$(MODEL)" --plugin strata $(ARGS)
 
 test: setup
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
