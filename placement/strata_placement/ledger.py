@@ -52,6 +52,7 @@ class Funds(NamedTuple):
     num_bytes: int
     block_bytes: int
     token_bytes: int
+    chunk: int  # the longest step that is worth its loan, beside the blocks that are held now
 
     def tokens(self, num_blocks: int, blocks_per_token: float = 0.0) -> int:
         left = self.num_bytes - num_blocks * self.block_bytes

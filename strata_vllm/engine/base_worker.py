@@ -148,13 +148,9 @@ class StrataWorker(Worker, ABC):
     def rehearse_stock_warm_up(self) -> None:
         """The steps with which vLLM compiles its own kernels, and those that get graphs."""
 
-    def fundable_tokens(self) -> int:
-        """The largest step that memory allows now."""
-        return self.scheduler_config.max_num_batched_tokens
-
-    def funds(self) -> Funds | None:
-        """None if steps take no memory from each other."""
-        return None
+    def funds(self) -> list[Funds]:
+        """Its card's, if it has one."""
+        return []
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         state = self.model_runner.model_state
@@ -189,7 +185,7 @@ class StrataWorker(Worker, ABC):
         output = self._execute(step)
         self._start_transfers(step)
         if self.stage:
-            self.stage.pass_on(self._has_failed, self.fundable_tokens(), self._check_sources)
+            self.stage.pass_on(self._has_failed, self.funds(), self._check_sources)
         if self.host_side.trace and self.model_runner.execute_model_state is not None:
             torch.accelerator.synchronize()
             self.host_side.trace.write_step(num_tokens)
@@ -200,16 +196,14 @@ class StrataWorker(Worker, ABC):
         state = self.model_runner.execute_model_state
         read_verdicts = self._verdicts.expect(state.input_batch) if self._verdicts and state else None
         del state  # it holds the step's tensors, which a step that runs out of memory must give up
-        upstream_tokens = self.stage.max_tokens if self.stage else None
+        upstream_funds = self.stage.upstream_funds if self.stage else ()
 
         def finish(output: ModelRunnerOutput) -> ModelRunnerOutput:
             output = self._finish(output)
-            if read_verdicts:
-                if not isinstance(output, StepOutput):
-                    output = StepOutput.of(output, self.scheduler_config.max_num_batched_tokens)
-                output.verdicts = read_verdicts(output)
-            if upstream_tokens and isinstance(output, StepOutput):
-                output.max_tokens = min(output.max_tokens, upstream_tokens)
+            if output is not None:
+                output = StepOutput.of(output)
+                output.funds = [*upstream_funds, *self.funds()]
+                output.verdicts = read_verdicts(output) if read_verdicts else ()
             return self.transfers.report(output) if self.transfers else output
 
         output = self._sample(grammar_output)

@@ -72,7 +72,7 @@ class ElasticWorker(StrataWorker):
     def init_device(self) -> None:
         own = self.assignment.card
         self._gauge = (Gauge if self.is_alone else StageGauge)(self._open_card(), own.cap if own else None)
-        self.helper_cards = HelperCards(self.assignment.helpers, self._gauge)
+        self.helper_cards = HelperCards(self.assignment.helpers, self._gauge, self.settings.cache)
         self._scoring_prompts: set[str] = set()
         self._patience = Patience()
         super().init_device()
@@ -117,8 +117,7 @@ class ElasticWorker(StrataWorker):
             startup.measure_helpers(self)
         self.memory.open(self.host_side.ranking)
         self.host_side.keep_saving_profile(self.experts.cache.count_uses)
-        self.scheduler_config.max_num_scheduled_tokens = self.memory.chunk  # until a step's output says otherwise
-        self.vllm_config.additional_config[FUNDS_KEY] = [self.funds()]
+        self.vllm_config.additional_config[FUNDS_KEY] = self.funds()  # until a step's output says otherwise
         startup.log_plan(self)
         self.helper_cards.log(self._gauge)
         self._guard = Guard(self.driver, self.memory)
@@ -126,11 +125,8 @@ class ElasticWorker(StrataWorker):
         self.monitor = self._start_monitor(self._probe)
         return times
 
-    def fundable_tokens(self) -> int:
-        return self.memory.chunk
-
-    def funds(self) -> Funds | None:
-        return self.memory.funds
+    def funds(self) -> list[Funds]:
+        return [self.memory.funds] if self.memory.funds else []
 
     def shutdown(self) -> None:
         if self._guard:
@@ -234,7 +230,7 @@ class ElasticWorker(StrataWorker):
         return PendingOutput(output, judge) if isinstance(output, AsyncModelRunnerOutput) else judge(output)
 
     def _failure(self) -> StepOutput:
-        return StepOutput(req_ids=[], max_tokens=self.memory.chunk, has_failed=True, funds=self.funds())
+        return StepOutput(req_ids=[], has_failed=True)
 
     def _check_sources(self) -> None:
         if self.experts.lane:
@@ -247,9 +243,6 @@ class ElasticWorker(StrataWorker):
         except WaitRanOut:  # if that spoiled this step, its output says so already
             if self.monitor:
                 self.monitor.step_ended()
-        if not isinstance(output, StepOutput | None):
-            output = StepOutput.of(output, self.memory.chunk)
-            output.funds = self.funds()
         return output
 
     @property

@@ -42,14 +42,13 @@ def added_blocks(step: SchedulerOutput) -> list[int]:
 class StepOutput(ModelRunnerOutput):
     """From the worker."""
 
-    max_tokens: int = 0  # the largest step that memory allows now
     has_failed: bool = False  # it ran out of memory, or the card gave up waiting for the host
     verdicts: Sequence[Verdict] = ()  # one for each request that decoded
-    funds: Funds | None = None
+    funds: Sequence[Funds] = ()  # of each stage that has a card
 
     @classmethod
-    def of(cls, output: ModelRunnerOutput, max_tokens: int) -> "StepOutput":
-        return cls(**{field.name: getattr(output, field.name) for field in fields(output)}, max_tokens=max_tokens)
+    def of(cls, output: ModelRunnerOutput) -> "StepOutput":
+        return cls(**{field.name: getattr(output, field.name) for field in fields(output)})
 
 
 class PendingOutput(AsyncModelRunnerOutput):

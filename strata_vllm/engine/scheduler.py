@@ -32,7 +32,6 @@ class SyncStrataScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._retention = Retention(self.kv_cache_manager.block_pool)
-        self._largest_step = self.max_num_scheduled_tokens
         self._budget = StepBudget(self.vllm_config, self.kv_cache_config)
         self._attempt = 0
         self._failures: dict[str, int] = {}  # by request, since it last produced a token
@@ -68,9 +67,8 @@ class SyncStrataScheduler(Scheduler):
         if isinstance(output, StepOutput):
             if self.draft_lengths and step.num_scheduled_tokens:
                 self.draft_lengths.observe(step, output.verdicts)
-            self.max_num_scheduled_tokens = min(self._largest_step, output.max_tokens)
             if output.funds:
-                self._budget.update(output.funds)
+                self._budget.funds = output.funds
             if output.has_failed and step.strata_notes.attempt == self._attempt:
                 hopeless = self._start_again(step)
             for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):

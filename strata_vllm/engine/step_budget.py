@@ -16,7 +16,7 @@ from strata_vllm.options.settings import FUNDS_KEY
 
 class StepBudget:
     def __init__(self, config: VllmConfig, kv_config: KVCacheConfig) -> None:
-        self._funds: list[Funds] = list(config.additional_config.get(FUNDS_KEY, ()))  # by stage
+        self.funds: Sequence[Funds] = config.additional_config.get(FUNDS_KEY, ())  # by stage
         self._blocks: set[int] = set()  # that have memory, or may get it back without notice
         self._capacity = kv_config.num_blocks
         self._chunk_blocks = self._arrival_blocks = 0  # for each prompt in a step, and besides for a new one
@@ -30,21 +30,18 @@ class StepBudget:
                 if group.max_allocated_blocks_per_request(config) > 1:  # a ring keeps its one block
                     self._token_blocks += 1 / group.block_size
 
-    def update(self, funds: Funds) -> None:
-        """Only the last stage reports."""
-        self._funds[-1:] = [funds]
-
     def use(self, blocks: Iterable[int]) -> None:
         self._blocks.update(blocks)
 
     def keep_only(self, blocks: Iterable[int]) -> None:
         self._blocks = set(blocks)
 
-    def allow(self, chunk: int, running: Sequence[int], waiting: Iterable[int]) -> tuple[int, int]:
+    def allow(self, largest: int, running: Sequence[int], waiting: Iterable[int]) -> tuple[int, int]:
         """The step's tokens, and how many waiting requests may join. Prompts are given by the tokens left of them.
 
         Each chunk streams the experts again, so no request joins a prompt whose chunk it would shorten.
         """
+        chunk = min([largest, *(funds.chunk for funds in self.funds)])
         num_wanted, num_joining = sum(running), 0
         for num_tokens in waiting:
             num_wanted += num_tokens
@@ -57,5 +54,5 @@ class StepBudget:
         added = (num_running + num_joining) * self._chunk_blocks + num_joining * self._arrival_blocks
         held = len(self._blocks) + added
         # Blocks cannot pass the capacity, so either bound will do.
-        each = (max(funds.tokens(held, self._token_blocks), funds.tokens(self._capacity)) for funds in self._funds)
+        each = (max(funds.tokens(held, self._token_blocks), funds.tokens(self._capacity)) for funds in self.funds)
         return max(SMALLEST_CHUNK, min(each, default=sys.maxsize))

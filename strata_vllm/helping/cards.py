@@ -33,8 +33,9 @@ def sizes_for(top_k: int, max_decode_tokens: int, largest_chunk: int) -> Sizes:
 class HelperCards:
     """Create it before CUDA starts."""
 
-    def __init__(self, assigned: Sequence[AssignedCard], stage_gauge: Gauge) -> None:
+    def __init__(self, assigned: Sequence[AssignedCard], stage_gauge: Gauge, cache_limit: int | None) -> None:
         self.memories: list[HelperMemory] = []
+        self._cache_limit = cache_limit
         self._cards: list[tuple[AssignedCard, Gauge]] = []
         owners = {0: stage_gauge}
         for card in assigned:
@@ -60,7 +61,7 @@ class HelperCards:
             if host.pinnable(wanted) < wanted:  # longer chunks then do without the helper
                 sizes = sizes._replace(max_tokens=sizes.piece_tokens)
             try:
-                helper = Helper(driver, cache, host, own_dtype, sizes)
+                helper = Helper(driver, cache, host, own_dtype, sizes, self._cache_limit)
             except torch.OutOfMemoryError as error:
                 raise _no_room(gauge) from error
             self.memories.append(HelperMemory(helper, gauge, assigned.reserve, stage_driver))

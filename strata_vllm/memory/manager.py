@@ -229,10 +229,10 @@ class VramManager:
         """`room` is what the cache, a prompt with its token buffers, and the conversations share."""
         buffered = sum(buffer.row_bytes for buffer in self.token_buffers)
         cost = replace(self.prompt_cost, per_token=self.prompt_cost.per_token + buffered)
-        if self.kv:  # the reserve's other half is for what cannot be foreseen
-            self.funds = Funds(room + self.reserve // 2 - cost.fixed, self.kv.block_bytes, cost.per_token)
         lendable = room - (self.kv.wanted_bytes if self.kv else 0)
         self.chunk = choose_chunk(cost, lendable, self.largest_chunk)
+        if self.kv:  # the reserve's other half is for what cannot be foreseen
+            self.funds = Funds(room + self.reserve // 2 - cost.fixed, self.kv.block_bytes, cost.per_token, self.chunk)
         if self.chunk < self._logged_chunk * 3 // 4 or self.chunk < self._logged_chunk == self.largest_chunk:
             self._logged_chunk = self.chunk
             logger.info(

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 
-from strata_patches import first_device, open_streams, tokenizer_copies
+from strata_patches import open_streams, tokenizer_copies
 from strata_placement.ledger import LARGEST_CHUNK
 from strata_vllm import refusals
 from strata_vllm.checkpoint import Checkpoint
@@ -14,11 +14,12 @@ from strata_vllm.cpu.selection import use_cpu
 from strata_vllm.errors import StrataError
 from strata_vllm.memory.cards import Card
 from strata_vllm.monitoring import exposition
-from strata_vllm.options import assigning, disk_cache, drafting, fit, planning
+from strata_vllm.options import assigning, disk_cache, drafting, fit, planning, shown_cards
 from strata_vllm.options.assignment import Assignment, write_assignments
 from strata_vllm.options.backends import choose_backends
 from strata_vllm.options.model import open_model, set_model
 from strata_vllm.options.needs import check_needs
+from strata_vllm.options.scheduling import choose_scheduler
 from strata_vllm.options.settings import KEY, Settings
 from strata_vllm.options.unsupported import refuse_unsupported, refuse_with_gpu, refuse_with_stages
 
@@ -72,10 +73,7 @@ def finish(config: VllmConfig) -> VllmConfig:
     tokenizer_copies.apply()
     # Unset, SIGTERM kills the engine at once, before it has saved its profile and the last conversation.
     os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "8")
-    scheduler = config.scheduler_config
-    if scheduler.scheduler_cls is None:
-        name = "AsyncStrataScheduler" if scheduler.async_scheduling else "SyncStrataScheduler"
-        scheduler.scheduler_cls = f"strata_vllm.engine.scheduler.{name}"
+    choose_scheduler(config.scheduler_config)
     return config
 
 
@@ -117,8 +115,7 @@ def _show_oldest_card(assignments: list[Assignment]) -> Card:
     """vLLM goes by device 0. What it settles before the stages start, such as the dtype, must suit the oldest one."""
     stages = [(each.card.card, each.visible_devices) for each in assignments if each.card]
     oldest, devices = min(stages, key=lambda stage: stage[0].capability)
-    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=devices)
-    first_device.forget()
+    shown_cards.show_only(devices)
     return oldest
 
 

@@ -53,9 +53,26 @@ def from_command_line(args: argparse.Namespace) -> argparse.Namespace:
 def create_config(args: Any, create: Callable[[], Any]) -> Any:
     if not isinstance(args.additional_config, dict) or KEY not in args.additional_config:
         return create()
-    if CHECKPOINT_KEY not in args.additional_config:
-        _prepare(args)
+    if CHECKPOINT_KEY in args.additional_config:
+        return _finish(args, create)
+    return _create_offline(args, create)
 
+
+def _create_offline(args: Any, create: Callable[[], Any]) -> Any:
+    from strata_patches import engine_launch
+    from strata_vllm.options import shown_cards
+
+    shown_cards.restore()  # an earlier start may have failed before its engine was launched
+    engine_launch.apply(shown_cards.restore)
+    try:
+        _prepare(args)
+        return _finish(args, create)
+    except BaseException:
+        shown_cards.restore()
+        raise
+
+
+def _finish(args: Any, create: Callable[[], Any]) -> Any:
     from vllm import AsyncEngineArgs
 
     from strata_vllm.options.engine_config import finish

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -48,8 +49,7 @@ class StageExecutor(MultiprocExecutor):
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
-        self.scheduler_config.max_num_scheduled_tokens = min(self.collective_rpc("fundable_tokens"))
-        self.vllm_config.additional_config[FUNDS_KEY] = list(filter(None, self.collective_rpc("funds")))
+        self.vllm_config.additional_config[FUNDS_KEY] = list(chain(*self.collective_rpc("funds")))
         return times
 
 

@@ -1,6 +1,6 @@
 """Hidden states on their way from each stage to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from vllm.distributed.pp_transport import PPTransport, RowSpec, check_intermedia
 from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu_worker import AsyncIntermediateTensors
 
+from strata_placement.ledger import Funds
 from strata_vllm.experts.host_lane import WaitRanOut
 from strata_vllm.stages.channel import Note, Receiver, Sender
 
@@ -43,13 +44,12 @@ class HiddenStates(PPTransport):
             check_intermediate_tensors(tensors, self.next_rows)
             self._outputs = [tensors[name] for name in self.next_rows]
 
-    def end(self, has_failed: bool, max_tokens: int, check: Callable[[], None]) -> int:
-        """Pass the step on, once `check` has found no fault in it. Returns the least `max_tokens` up to this stage."""
+    def end(self, has_failed: bool, funds: Sequence[Funds], check: Callable[[], None]) -> Sequence[Funds]:
+        """Pass the step on, once `check` has found no fault in it. Returns the earlier stages' funds."""
         if self.inbound and not self._arrived:
             self._arrived = self.inbound.wait()
             self.inbound.take()
-        if self._arrived:
-            max_tokens = min(max_tokens, self._arrived.max_tokens)
+        upstream = self._arrived.funds if self._arrived else ()
         if self.outbound:
             outputs, self._outputs = self._outputs, []
             self.outbound.write(outputs)
@@ -57,8 +57,8 @@ class HiddenStates(PPTransport):
                 check()
             except WaitRanOut:
                 has_failed = True
-            self.outbound.post(Note(self._num_tokens, has_failed, max_tokens))
-        return max_tokens
+            self.outbound.post(Note(self._num_tokens, has_failed, (*upstream, *funds)))
+        return upstream
 
     def _fill_inputs(self) -> None:
         rows = [tensor[: self._num_tokens] for tensor in self.inputs.values()]

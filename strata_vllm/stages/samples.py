@@ -56,7 +56,7 @@ class Samples(PPHandler):
         """On the last stage, once the step is sampled and its drafts are made."""
         for sender in self.outbound:
             sender.write([self.message])
-            sender.post(Note(0, has_failed, 0))
+            sender.post(Note(0, has_failed))
 
     def receive(self, batch: InputBatch, recv_drafts: bool) -> bool:
         """Notes what the answer will be for. Returns whether every request of the batch needs it."""

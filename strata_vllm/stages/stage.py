@@ -9,6 +9,7 @@ from vllm.distributed.pp_transport import row_specs
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from strata_kernels.cpu_team import CpuTeam
+from strata_placement.ledger import Funds
 from strata_vllm.engine.messages import StepNotes
 from strata_vllm.memory.host import HostMemory
 from strata_vllm.options.assignment import Assignment
@@ -24,7 +25,7 @@ class Stage:
     def __init__(self, assignments: Sequence[Assignment], rank: int, runner: Any, team: CpuTeam | None) -> None:
         """Call once the model is loaded."""
         self.is_last = rank == len(assignments) - 1
-        self.max_tokens = runner.max_num_tokens  # the least that the stages up to this one can fund
+        self.upstream_funds: Sequence[Funds] = ()  # of the stages before this one, as of the last step
         self.hidden_states = HiddenStates(runner.intermediate_tensors, self._take_cores)
         self._samples = Samples(runner.max_num_reqs, runner.num_speculative_steps, runner.device, len(assignments))
         self._samples.relay_positions = runner.pp_handler.relay_positions
@@ -82,9 +83,9 @@ class Stage:
         return failed
 
     @torch.inference_mode()
-    def pass_on(self, has_failed: bool, max_tokens: int, check: Callable[[], None]) -> None:
+    def pass_on(self, has_failed: bool, funds: Sequence[Funds], check: Callable[[], None]) -> None:
         """After the forward pass of a step with tokens."""
-        self.max_tokens = self.hidden_states.end(has_failed, max_tokens, check)
+        self.upstream_funds = self.hidden_states.end(has_failed, funds, check)
         if not self.is_last:
             self._allow_threads(1)
 

@@ -1,5 +1,6 @@
 """vLLM's scheduler and a memory manager, with no model between them. A request's state is twice the reserve."""
 
+import pickle
 import random
 from collections import deque
 from types import SimpleNamespace
@@ -8,14 +9,18 @@ import pytest
 import torch
 from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from strata_placement.sizes import GIB, MIB
+from strata_vllm.engine import retention
 from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
-from strata_vllm.engine.scheduler import AsyncStrataScheduler
+from strata_vllm.errors import StrataError
+from strata_vllm.options.scheduling import choose_scheduler
 from strata_vllm.options.settings import FUNDS_KEY
 from tests.support.managed_card import make_card
 from tests.support.tiny_models import tiny_model
@@ -35,8 +40,20 @@ def model_config():
     return ModelConfig(str(tiny_model("granitemoe").folder), skip_tokenizer_init=True, hf_overrides=overrides)
 
 
-def make_engine(model_config, capacity, is_told=True):
-    memory = make_card(capacity=capacity, reserve=RESERVE).memory
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    """A busy server lets go of idle blocks by the clock, and that changes its chunks."""
+    monkeypatch.setattr(retention, "time", SimpleNamespace(monotonic=lambda: 0.0))
+
+
+def told_funds(memory, is_told):
+    """A scheduler that is not told of the blocks' cost has only the chunk to go by."""
+    return [memory.funds if is_told else memory.funds._replace(num_bytes=1 << 60)]
+
+
+def make_engine(model_config, capacity, is_told=True, others_bytes=0, own=None):
+    rig = make_card(capacity=capacity, reserve=RESERVE)
+    memory, rig.card.others_bytes = rig.memory, others_bytes
     memory.open()
     config = VllmConfig(
         model_config=model_config,
@@ -45,15 +62,18 @@ def make_engine(model_config, capacity, is_told=True):
         scheduler_config=SchedulerConfig(
             max_model_len=CONTEXT, is_encoder_decoder=False, max_num_batched_tokens=CONTEXT, max_num_seqs=16
         ),
-        additional_config={FUNDS_KEY: [memory.funds] * is_told},
+        additional_config={FUNDS_KEY: told_funds(memory, is_told)},
     )
-    config.cache_config.num_gpu_blocks, config.scheduler_config.max_num_scheduled_tokens = 100, memory.chunk
+    config.cache_config.num_gpu_blocks = 100
+    config.scheduler_config.async_scheduling, config.scheduler_config.scheduler_cls = True, own
+    choose_scheduler(config.scheduler_config)
+    create = pickle.loads(pickle.dumps(config.scheduler_config)).get_scheduler_cls()  # as in a spawned engine
     groups = [KVCacheGroup.from_layers({str(i): layer}) for i, layer in enumerate([ATTENTION] + [STATE] * 4)]
-    scheduler = AsyncStrataScheduler(config, KVCacheConfig(100, [], groups), StructuredOutputManager(config), CONTEXT)
-    return SimpleNamespace(scheduler=scheduler, memory=memory, is_told=is_told)
+    scheduler = create(config, KVCacheConfig(100, [], groups), StructuredOutputManager(config), CONTEXT)
+    return SimpleNamespace(scheduler=scheduler, memory=memory, card=rig.card, is_told=is_told)
 
 
-def serve(engine, arrivals):
+def serve(engine, arrivals, upstream=()):
     """`arrivals` has the prompts' lengths for each step. Returns the tokens of each request in each step."""
     scheduler, memory, arrivals = engine.scheduler, engine.memory, deque(arrivals)
     steps, in_flight = [], deque()
@@ -67,8 +87,8 @@ def serve(engine, arrivals):
         names, num_tokens = list(step.num_scheduled_tokens), step.total_num_scheduled_tokens
         memory.prepare(num_tokens, num_tokens > len(names), 0)
         sampled = [[] if scheduler.requests[name].is_prefill_chunk else [5] for name in names]
-        funds = memory.funds if engine.is_told else None
-        in_flight.append((step, StepOutput(names, sampled_token_ids=sampled, max_tokens=memory.chunk, funds=funds)))
+        funds = [*upstream, *told_funds(memory, engine.is_told)]
+        in_flight.append((step, StepOutput(names, sampled_token_ids=sampled, funds=funds)))
         if len(in_flight) > 1:  # as in the engine, a step is scheduled before the last has answered
             scheduler.update_from_output(*in_flight.popleft())
         steps.append(list(step.num_scheduled_tokens.values()))
@@ -104,3 +124,58 @@ def test_a_card_with_room_keeps_its_steps(model_config):
     told, untold = (serve(make_engine(model_config, 2 * GIB, is_told), arrivals) for is_told in (True, False))
 
     assert told == untold and told[0] == [256] * 4
+
+
+def test_the_chunk_grows_once_a_program_that_was_there_at_the_start_has_gone(model_config):
+    engine = make_engine(model_config, 2 * GIB, others_bytes=2 * GIB - TIGHT)
+    crowded = serve(engine, [[20000]])[0]
+    engine.card.others_bytes = 0
+
+    serve(engine, [[100]])
+
+    assert sum(crowded) < 10000 and serve(engine, [[20000]])[0] == [20000]
+
+
+def test_steps_follow_the_memory_of_an_earlier_stage(model_config):
+    engine = make_engine(model_config, 2 * GIB)
+    roomy = engine.memory.funds
+
+    def first_step(num_bytes):
+        return serve(engine, [[100], [], [], [8192]], [roomy._replace(num_bytes=num_bytes)])[3][-1]
+
+    assert first_step(192 * MIB) < 4096 and first_step(roomy.num_bytes) == 8192
+
+
+class Counting:
+    num_steps = 0
+
+    def schedule(self, *args, **kwargs):
+        self.num_steps += 1
+        return super().schedule(*args, **kwargs)
+
+
+class CountingScheduler(Counting, Scheduler):
+    pass
+
+
+class CountingAsyncScheduler(Counting, AsyncScheduler):
+    pass
+
+
+@pytest.mark.parametrize("own", [CountingScheduler, f"{__name__}.CountingAsyncScheduler"])
+def test_a_users_own_scheduler_runs_and_keeps_within_memory(model_config, own):
+    engine, arrivals = make_engine(model_config, TIGHT, own=own), [[1300] * 6, [20000]]
+
+    steps = serve(engine, arrivals)
+
+    assert steps == serve(make_engine(model_config, TIGHT), arrivals)
+    assert engine.scheduler.num_steps == len(steps)
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [(Counting, "Derive it from that class"), ("no.such.Scheduler", "cannot be imported"), ("Mine", "module.Class")],
+)
+def test_a_scheduler_that_cannot_be_extended_is_refused(model_config, own, message):
+    with pytest.raises(StrataError, match=message):
+        make_engine(model_config, TIGHT, own=own)

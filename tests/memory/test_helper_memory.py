@@ -32,7 +32,7 @@ def make_cards(has_process_figure=True, capacity=4 * GIB):
     if has_process_figure:
         card.process_bytes = lambda pid: CONTEXT + driver.used_bytes
     gauge = Gauge(card, STAGE_CAP)
-    cards = HelperCards([AssignedCard(card, HELPER_CAP, RESERVE)], gauge)
+    cards = HelperCards([AssignedCard(card, HELPER_CAP, RESERVE)], gauge, cache_limit=None)
     card.others_bytes = CONTEXT
     layers = [HostExperts(ExpertShape(1024, 512, F16, F16, F16), 16).allocate(host) for _ in range(14)]
     cache = ExpertCache(driver, ExpertStore(layers, host))

@@ -7,10 +7,23 @@ import sys
 import pytest
 
 from tests.support.serving import ROOT
-from tests.support.stand_in_machine import start_on
+from tests.support.stand_in_machine import WORKER, run_on, start_on
 from tests.support.tiny_models import tiny_model
 
 TESTED = {"attention": "TRITON_ATTN", "delta_net": "triton", "compiled": []}
+
+OFFLINE = f"""
+import os, sys
+from vllm import LLM
+
+if __name__ == "__main__":
+    for card, dtype in (("1", "auto"), ("0", "no-such-type"), ("0", "auto")):
+        try:
+            settings = {{"strata": {{"gpus": card, "state_dir": sys.argv[2]}}}}
+            LLM(sys.argv[1], dtype=dtype, additional_config=settings, worker_cls="{WORKER}")
+        except (RuntimeError, ValueError):  # the worker ends once it has reported
+            print("SEES", os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"), flush=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +74,14 @@ def test_an_old_driver_and_a_missing_compiler_are_named_before_the_hub_is_asked(
 
     assert start.status == 1 and "Traceback" not in start.log and not start.has_started_cuda
     assert re.search(r"cannot start: Driver: 570\.86.* driver 580 or newer.* Compiler: .*Install gcc", start.log)
+
+
+@pytest.mark.slow
+def test_a_program_keeps_its_own_cards_and_can_start_on_each_in_turn(tmp_path):
+    (tmp_path / "offline.py").write_text(OFFLINE)
+    command = [sys.executable, tmp_path / "offline.py", tiny_model("qwen35moe").folder, tmp_path / "state"]
+
+    log = run_on("86:12,120:16", tmp_path, command, env={"CUDA_VISIBLE_DEVICES": "0,1"}).log
+
+    assert re.findall(r'"capability": (\d+)', log) == ["120", "86"], log[-6000:]
+    assert re.findall(r"SEES (.*)", log) == ["0,1 None"] * 3

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.metrics import wait_until
+from strata_placement.ledger import Funds
 from strata_vllm.errors import StrataError
 from strata_vllm.memory.host import HostMemory
 from strata_vllm.stages import channel
@@ -33,6 +34,10 @@ def message(number, device):
     return [states[:, ::2], torch.randint(1 << 40, (number, 3), generator=generator).to(device)]
 
 
+def note(number):
+    return Note(number, number == 5, tuple(Funds(-stage << 33, number, stage, 256) for stage in range(number - 1)))
+
+
 @pytest.mark.parametrize("num_slots", [1, 3])
 def test_a_sender_that_runs_ahead_overwrites_nothing(host, device, num_slots):
     sender, receiver = connect(host, num_slots)
@@ -41,7 +46,7 @@ def test_a_sender_that_runs_ahead_overwrites_nothing(host, device, num_slots):
     def send():
         for number in range(1, 9):
             sender.write(message(number, device))
-            sender.post(Note(number, number == 5, 100 * number))
+            sender.post(note(number))
             sent.append(number)
 
     with ThreadPoolExecutor() as pool:
@@ -51,7 +56,7 @@ def test_a_sender_that_runs_ahead_overwrites_nothing(host, device, num_slots):
         for number in range(1, 9):
             expected = message(number, device)
             targets = [torch.zeros_like(tensor) for tensor in expected]
-            assert receiver.wait() == (number, number == 5, 100 * number)
+            assert receiver.wait() == note(number)
             receiver.take(targets)
             assert all(map(torch.equal, targets, expected))
         sending.result()
@@ -66,7 +71,7 @@ def test_a_peer_that_has_gone_is_named_at_either_end(host):
     sender, receiver = connect(host)
     receiver.close()
     with pytest.raises(StrataError, match="process of stage 1 has ended"):
-        sender.post(Note(1, False, 1))
+        sender.post(Note(1, False))
 
 
 def test_a_silent_peer_is_not_waited_for_without_end(host, monkeypatch):
@@ -74,7 +79,7 @@ def test_a_silent_peer_is_not_waited_for_without_end(host, monkeypatch):
     sender, receiver = connect(host)
     with pytest.raises(StrataError, match=r"Nothing has come from stage 0 for 0\.05 s"):
         receiver.wait()
-    sender.post(Note(1, False, 1))
+    sender.post(Note(1, False))
     with pytest.raises(StrataError, match="Nothing has come from stage 1"):
         sender.write()
 

@@ -1,5 +1,6 @@
 """Workers for `--worker-cls` of which one stage fails on request. A request is a file named FAULT-STAGE."""
 
+import json
 import time
 
 import torch
@@ -34,9 +35,10 @@ class FaultyStage(Base):
                 print(step.total_num_scheduled_tokens, file=steps)
         return super().execute_model(step)
 
-    def fundable_tokens(self):
-        path = faults() / f"chunk-{self.rank}"
-        return int(path.read_text()) if path.exists() else super().fundable_tokens()
+    def funds(self):
+        path = faults() / f"funds-{self.rank}"
+        changes = json.loads(path.read_text()) if path.exists() else {}
+        return [funds._replace(**changes) for funds in super().funds()]
 
     def _strike_after(self, owner, name, fault):
         stock = getattr(owner, name)

@@ -5,9 +5,11 @@ from dataclasses import replace
 from strata_vllm.engine.gpu_worker import GpuWorker
 from strata_vllm.helping import cards, speeds
 from tests.support.helpers import speeds_of
+from tests.support.small_stage import keep_stage_small
 
 
 class HelpedGpuWorker(GpuWorker):
     def init_device(self):
         cards.measure_helper = lambda *args: replace(speeds_of(), fill=speeds.measure_helper(*args).fill)
+        keep_stage_small()
         super().init_device()

@@ -10,6 +10,7 @@ from strata_vllm.options.assignment import AssignedCard
 from tests.support.fault_workers import CrowdedCard, faults
 from tests.support.helpers import speeds_of
 from tests.support.host_driver import HostDriver, PretendCard
+from tests.support.small_stage import keep_stage_small
 
 
 class TuringCard(PretendCard):
@@ -24,6 +25,10 @@ class SimulatedHelpedWorker(SimulatedWorker):
         card = CrowdedCard(TuringCard(self._helper_driver), faults() / "crowded-helper")
         helper = AssignedCard(card, cap=None, reserve=100 << 20, device_index=1)
         return replace(super().assignment, helpers=(helper,))
+
+    def init_device(self):
+        keep_stage_small()
+        super().init_device()
 
     def _open_helper_driver(self, device_index):
         cards.measure_helper = lambda *args: replace(speeds_of(), fill=1e-6)

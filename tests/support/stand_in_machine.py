@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.serving import ROOT
 
-MARK = "CHOICES "
+MARK, WORKER = "CHOICES ", "tests.support.reporting_worker.ReportingWorker"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class Start:
 
 
 def start_on(cards, model, folder, *flags, env=None):
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--plugin", "strata", *flags]
+    command += ["--host", "127.0.0.1", "--port", "0", "--strata-state-dir", folder / "state", "--worker-cls", WORKER]
+    return run_on(cards, folder, command, env)
+
+
+def run_on(cards, folder, command, env=None):
     """`cards` is as for stand_in_nvidia.c."""
     for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
         source = Path(__file__).with_name("stand_in_nvidia.c")
@@ -37,9 +43,6 @@ def start_on(cards, model, folder, *flags, env=None):
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         **(env or {}),
     }
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--plugin", "strata", *flags]
-    command += ["--host", "127.0.0.1", "--port", "0", "--strata-state-dir", folder / "state"]
-    command += ["--worker-cls", "tests.support.reporting_worker.ReportingWorker"]
     done = subprocess.run(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
     )
