@@ -20,7 +20,7 @@ from benchmarks.endpoint import Completion, Endpoint, EndpointError
 from benchmarks.metrics import metric, wait_until
 from benchmarks.pack.spec import PackSpec
 from benchmarks.server import STARTUP_TIMEOUT, Server, ServerError, serve
-from benchmarks.speed import FIRST_WORD, REPEATS
+from benchmarks.workload import FIRST_WORD, REPEATS
 from strata_placement.sizes import format_size
 from strata_vllm.conversations.entries import FOLDER
 from strata_vllm.conversations.transfers import READERS

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from benchmarks.endpoint import Endpoint, EndpointError, TimedCompletion
 from benchmarks.pack.spec import PackSpec
-from benchmarks.speed import PROMPT, find_misstep, fresh_prompts
+from benchmarks.workload import PROMPT, find_misstep, fresh_prompts
 
 
 def shared_decoding(replies: Sequence[TimedCompletion]) -> tuple[int, float]:

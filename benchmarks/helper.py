@@ -15,12 +15,13 @@ from strata_kernels.experts import ExpertShape
 from strata_kernels.helping.tables import HelperCounter
 from strata_kernels.lookup import Counter
 from strata_kernels.quant_types import BY_NAME
+from strata_placement.cards import OLDEST_WITH_BFLOAT16
 from strata_placement.sizes import MIB
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.helping.cards import OLDEST_WITH_BFLOAT16, sizes_for
+from strata_vllm.helping.cards import sizes_for
 from strata_vllm.helping.helper import Helper
 from strata_vllm.helping.speeds import measure_helper, seconds_each
 from strata_vllm.memory.driver import Driver

@@ -69,7 +69,7 @@ def record(spec: PackSpec, args: argparse.Namespace) -> None:
     print(f"Recorded {reference_path(spec.pack)}")
 
 
-def prepare_pack(spec: PackSpec, work: Path, has_draft: bool = False) -> Path:
+def prepare_pack(spec: PackSpec, work: Path, has_draft: bool) -> Path:
     pack = work / run_name(spec) / "pack.gguf"
     pack.parent.mkdir()
     write_pack(pack, replace(spec, mtp="separate") if has_draft else spec)

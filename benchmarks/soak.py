@@ -15,8 +15,8 @@ import psutil
 
 from benchmarks.endpoint import Endpoint, EndpointError
 from benchmarks.metrics import metric, scrape, wait_until
-from benchmarks.speed import FIRST_WORD
 from benchmarks.stages import add_workload_flags, check_workload, count_faults, send_mixed
+from benchmarks.workload import FIRST_WORD
 from strata_placement.sizes import MIB
 
 BATCHES, DROPPED_PER_BATCH, DROPPED_REPLY = 10, 4, 200

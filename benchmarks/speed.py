@@ -14,6 +14,7 @@ from benchmarks.workload import (
     BATCH,
     BATCH_REPLY,
     PREFILL,
+    PROMPT,
     REPLY,
     Prompt,
     Workload,
@@ -21,11 +22,6 @@ from benchmarks.workload import (
     from_flags,
     make_workload,
 )
-from benchmarks.workload import FIRST_WORD as FIRST_WORD
-from benchmarks.workload import PROMPT as PROMPT
-from benchmarks.workload import REPEATS as REPEATS
-from benchmarks.workload import find_misstep as find_misstep
-from benchmarks.workload import fresh_prompts as fresh_prompts
 
 
 @dataclass(frozen=True)

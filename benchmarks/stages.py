@@ -18,7 +18,7 @@ from prometheus_client.samples import Sample
 from benchmarks.endpoint import Endpoint, EndpointError
 from benchmarks.metrics import metric, scrape
 from benchmarks.pack.spec import PackSpec
-from benchmarks.speed import FIRST_WORD, find_misstep, fresh_prompts
+from benchmarks.workload import FIRST_WORD, find_misstep, fresh_prompts
 from strata_placement.sizes import MIB
 
 AT_ONCE, ROUND = (1, 2, 8), 20  # each round of requests takes the next of these

@@ -20,7 +20,7 @@ from benchmarks.endpoint import Endpoint, TimedCompletion
 from benchmarks.metrics import metric
 from benchmarks.pack.spec import PackSpec
 from benchmarks.server import Server, launch, vllm_command
-from benchmarks.speed import find_misstep, fresh_prompts
+from benchmarks.workload import find_misstep, fresh_prompts
 from strata_placement.sizes import MIB, parse_size
 from strata_vllm.memory.cards import visible_cards
 

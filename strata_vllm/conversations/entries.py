@@ -4,7 +4,6 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,13 +61,6 @@ class Entries:
 
     def path(self, span: Span, layer: str = "") -> Path:
         return self.folder / span.name / layer
-
-    def read(
-        self, span: Span, layer: str, form: str, num_bytes: int, allocate: Callable[[int], Any] = bytearray
-    ) -> memoryview:
-        """As `read_into`, with a buffer from `allocate`."""
-        self.read_into(span, layer, form, payload := memoryview(allocate(num_bytes)))
-        return payload
 
     def read_into(self, span: Span, layer: str, form: str, payload: memoryview) -> None:
         """Raises FileNotFoundError or Damaged. A damaged entry is deleted, so that it is saved again."""

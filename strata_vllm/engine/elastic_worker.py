@@ -16,6 +16,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from strata_kernels import mailbox
 from strata_patches import dry_launches, kv_allocation, paused_graphs, plain_hyper_connections
 from strata_placement import estimates
+from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.ledger import Funds
 from strata_placement.sizes import MIB
 from strata_vllm.engine import startup, warmup
@@ -23,7 +24,7 @@ from strata_vllm.engine.base_worker import StrataWorker
 from strata_vllm.engine.messages import PendingOutput, StepNotes, StepOutput, added_blocks
 from strata_vllm.engine.patience import Patience
 from strata_vllm.experts.cache import ExpertCache
-from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT, GpuExperts
+from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host_lane import HostLane, WaitRanOut
 from strata_vllm.helping.cards import HelperCards, sizes_for
 from strata_vllm.memory.cards import Card

@@ -24,9 +24,7 @@ from strata_vllm.loading.routed_experts import TieredExpertsMethod
 from strata_vllm.loading.weights import ModelWeights
 from strata_vllm.monitoring import exposition
 from strata_vllm.options.assignment import Assignment
-from strata_vllm.options.host_budgets import MOST_THREADS as MOST_THREADS
 from strata_vllm.options.host_budgets import default_threads
-from strata_vllm.options.host_budgets import ram_budget as ram_budget
 from strata_vllm.options.settings import Settings
 from strata_vllm.stages.pooled_uses import PooledUses
 
@@ -42,7 +40,7 @@ class HostSide:
         config: Any,
         has_gpu: bool,
         watch: FileWatch,
-        part: Assignment | None = None,
+        part: Assignment | None,
     ) -> None:
         """`part` is the worker's, if it is one of several stages."""
         layers, checkpoint = weights.expert_layers, weights.checkpoint

@@ -8,12 +8,12 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
+from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
 from strata_placement.sizes import MIB
 from strata_vllm.drafting import method
 from strata_vllm.engine.messages import added_blocks
 from strata_vllm.engine.rehearsal import rehearsing
-from strata_vllm.experts.gpu_runner import LONG_PAIRS_PER_EXPERT
 from strata_vllm.starting.phases import phase
 
 if TYPE_CHECKING:

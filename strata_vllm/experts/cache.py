@@ -6,12 +6,10 @@ import torch
 from strata_kernels.lookup import DEAL_UNIT, Counter, History, LayerLookup, Placement, Sources
 from strata_placement.deal import Deal
 from strata_vllm.experts.pool import SlotPool
-from strata_vllm.experts.pools import PAGE_BYTES, Pools
+from strata_vllm.experts.pools import Pools
 from strata_vllm.experts.staging import StagingLayout
 from strata_vllm.experts.store import ExpertStore
 from strata_vllm.memory.driver import Driver
-
-__all__ = ["PAGE_BYTES", "ExpertCache"]
 
 
 class ExpertCache(Pools):

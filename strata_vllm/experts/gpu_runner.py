@@ -12,7 +12,7 @@ from strata_kernels.formats import grid_of
 from strata_kernels.grouping import CPU_LANE, HIT_LANE, MISS_LANE, CpuShare, combine, group_pairs
 from strata_kernels.lookup import Mode
 from strata_kernels.mailbox import Flag
-from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT as LONG_PAIRS_PER_EXPERT
+from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.helper_deal import Kind
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache

@@ -17,15 +17,9 @@ class SlotPool:
     """Slots 0 to `num_slots - 1` have memory. Methods that change the pool need an idle device."""
 
     def __init__(
-        self,
-        driver: Driver,
-        store: ExpertStore,
-        layers: Sequence[int],
-        page_bytes: int,
-        device: torch.device | None = None,
+        self, driver: Driver, store: ExpertStore, layers: Sequence[int], page_bytes: int, device: torch.device
     ) -> None:
-        """The tables are on `device`, if that is not the driver's."""
-        device = device or driver.device
+        """The tables are on `device`, which for a helper is not the driver's."""
         self._driver, self._store, self.layers = driver, store, layers
         self.demand = PoolDemand(store.layers[layers[0]].shape.num_bytes, len(layers) * store.num_experts)
         self.num_slots = 0

@@ -16,7 +16,7 @@ from strata_vllm.memory.driver import Driver
 class HelperCache(Pools):
     """For the stage's trunk. Methods that change it need both cards idle, and the helper's stream current."""
 
-    def __init__(self, driver: Driver, stage: ExpertCache, limit: int | None = None) -> None:
+    def __init__(self, driver: Driver, stage: ExpertCache, limit: int | None) -> None:
         num_layers, device = stage.num_trunk_layers, stage.counters.device
         super().__init__(driver, stage.store, num_layers, limit, device)
         self.counters = torch.zeros(len(HelperCounter), dtype=torch.int64, device=device)

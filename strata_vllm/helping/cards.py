@@ -6,7 +6,7 @@ import torch
 from vllm.logger import init_logger
 
 from strata_kernels.cpu_team import CpuTeam
-from strata_placement.cards import OLDEST_WITH_BFLOAT16 as OLDEST_WITH_BFLOAT16
+from strata_placement.cards import OLDEST_WITH_BFLOAT16
 from strata_placement.helper_deal import Kind
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache

@@ -9,8 +9,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from strata_kernels import dense, ggml
 from strata_kernels.quant_types import QuantType
+from strata_vllm.gguf.dense import EMBEDDING
 from strata_vllm.loading.floats import FLOAT_TYPES
-from strata_vllm.loading.linear import EMBEDDING, PackedLinearMethod, head_sources
+from strata_vllm.loading.linear import PackedLinearMethod, head_sources
 from strata_vllm.loading.weights import ModelWeights
 from strata_vllm.memory.host import HostBytes
 

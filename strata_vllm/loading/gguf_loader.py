@@ -13,10 +13,11 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index
 
 from strata_vllm.gguf import LayerExperts, Weight
+from strata_vllm.gguf.dense import EMBEDDING
 from strata_vllm.loading.completeness import require_loaded
 from strata_vllm.loading.embedding import GgufEmbeddingMethod
 from strata_vllm.loading.floats import read_as
-from strata_vllm.loading.linear import EMBEDDING, HEAD, PackedLinearMethod
+from strata_vllm.loading.linear import HEAD, PackedLinearMethod
 from strata_vllm.loading.routed_experts import TieredExpertsMethod
 from strata_vllm.loading.weights import ModelWeights
 

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from strata_kernels import dense, reference
 from strata_kernels.formats import grid_of
 from strata_vllm.gguf import GgufModel, Weight
-from strata_vllm.gguf.dense import EMBEDDING as EMBEDDING
+from strata_vllm.gguf.dense import EMBEDDING
 
 HEAD = "lm_head.weight"
 

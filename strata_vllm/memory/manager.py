@@ -12,8 +12,8 @@ from vllm.logger import init_logger
 
 from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, Funds, Ledger, PromptCost, choose_chunk
 from strata_placement.sizes import MIB, format_size
-from strata_vllm.experts.cache import PAGE_BYTES
 from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.memory.cards import Card
 from strata_vllm.memory.driver import Driver
 from strata_vllm.memory.gauge import Gauge

@@ -29,7 +29,7 @@ class TokenBuffer:
 
 
 def adopt_token_buffers(
-    driver: Driver, model: torch.nn.Module, speculator: Any = None, inputs: Iterable[torch.Tensor] = ()
+    driver: Driver, model: torch.nn.Module, speculator: Any, inputs: Iterable[torch.Tensor]
 ) -> list[TokenBuffer]:
     """Call after vLLM's profiling run, which sizes its workspace, and before any graph is captured.
 

@@ -2,8 +2,7 @@
 
 import psutil
 
-from strata_placement.cost.calibration import BUSY_CORES, RAM_MARGIN, RAM_MARGIN_SHARE
-from strata_placement.cost.calibration import MOST_THREADS as MOST_THREADS
+from strata_placement.cost.calibration import BUSY_CORES, MOST_THREADS, RAM_MARGIN, RAM_MARGIN_SHARE
 from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.memory import machine
 from strata_vllm.options.settings import Settings

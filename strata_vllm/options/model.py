@@ -41,7 +41,7 @@ def set_model(args: Any, checkpoint: Checkpoint, settings: Settings) -> None:
         args.model, args.load_format = str(checkpoint.path), "strata_safetensors"
 
 
-def reopen_model(additional_config: dict[str, Any], wants_draft: bool = True) -> Checkpoint:
+def reopen_model(additional_config: dict[str, Any], wants_draft: bool) -> Checkpoint:
     """What `set_model` was given, in any of the server's processes."""
     return take_over_checkpoint(additional_config[FILES_KEY], wants_draft)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from strata_placement.errors import PlanError
-from strata_placement.options import DEFAULT_RESERVE as DEFAULT_RESERVE
 from strata_placement.options import GpuChoice, PlanOptions
 from strata_placement.overrides import OFF, ON, PARSERS, VLLM_FLAGS, or_auto, parse_options, parse_probability
 from strata_placement.sizes import MIB, parse_size

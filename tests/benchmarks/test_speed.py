@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from benchmarks.endpoint import TimedCompletion
-from benchmarks.speed import find_misstep, fresh_prompts
+from benchmarks.workload import find_misstep, fresh_prompts
 
 
 def test_a_reply_must_continue_its_prompt_to_the_end():

@@ -16,9 +16,10 @@ from strata_kernels.grouping import CPU_LANE
 from strata_kernels.lookup import BONUS_STEPS, HALF_LIFE_STEPS, Counter, LayerLookup, Mode
 from strata_placement.deal import LaneSpeeds, deal_by_share, deal_by_speed
 from strata_vllm.errors import StrataError
-from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
+from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.experts.store import BudgetedStore, ExpertStore
 from strata_vllm.memory.host import HostMemory
 from tests.support.blocks import relative_error

@@ -14,9 +14,10 @@ from strata_kernels.lookup import Counter
 from strata_placement.deal import deal_by_share
 from strata_placement.helper_deal import Kind
 from strata_vllm.experts import gpu_runner
-from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
+from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.experts.store import BudgetedStore, ExpertStore
 from strata_vllm.helping.helper import Helper
 from strata_vllm.helping.speeds import measure_helper

@@ -13,11 +13,12 @@ from strata_kernels.quant_types import BY_NAME
 from strata_placement.deal import deal_by_share
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.errors import StrataError
-from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
+from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.experts.host_lane import HostLane
 from strata_vllm.experts.lane_speeds import measure_lanes
+from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.experts.store import BudgetedStore, ExpertStore
 from strata_vllm.experts.uploads import Uploads
 from strata_vllm.loading.weights import ModelWeights

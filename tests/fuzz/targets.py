@@ -120,7 +120,8 @@ def read_entry(data, folder):
     with redirect_stdout(io.StringIO()) as listing:
         cache.run(Namespace(action="list", ids=[], strata_state_dir=folder))
     assert listing.getvalue().replace("\n", "").isprintable()
-    assert entries.read(SPAN, "layer", "", len(PAYLOAD)) == PAYLOAD
+    entries.read_into(SPAN, "layer", "", payload := memoryview(bytearray(len(PAYLOAD))))
+    assert payload == PAYLOAD
 
 
 def entry_seeds():

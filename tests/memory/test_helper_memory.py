@@ -10,9 +10,10 @@ from strata_kernels.quant_types import F16
 from strata_placement.ledger import SLACK_BYTES, PromptCost
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.errors import StrataError
-from strata_vllm.experts.cache import PAGE_BYTES, ExpertCache
+from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host import HostExperts
+from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.experts.store import ExpertStore
 from strata_vllm.helping.cards import HelperCards, sizes_for
 from strata_vllm.memory.gauge import Gauge

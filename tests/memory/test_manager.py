@@ -8,7 +8,7 @@ import torch
 
 from strata_placement.ledger import SLACK_BYTES
 from strata_placement.sizes import GIB, MIB
-from strata_vllm.experts.cache import PAGE_BYTES
+from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.memory import manager
 from strata_vllm.memory.kv_pages import KvPages
 from strata_vllm.memory.token_buffers import TokenBuffer

@@ -117,7 +117,7 @@ def launch_helper_kernels(dtype):
     parcels.receive(parcel, batch, 0, 1 << 40, matrix_bytes)
     grouping.group_pairs(batch.ids, EXPERTS, 32)
     parcels.send(parcel, batch, 0, batch.x.float() if dtype == torch.float16 else batch.x)
-    fills.fill(batch.addresses, batch.addresses, matrix_bytes)
+    fills.fill(batch.addresses, batch.addresses, matrix_bytes, batch.addresses)
 
 
 def launch_rescaled_kernels(qtype):

@@ -149,14 +149,10 @@ def order_fill(layer: HelperLayer, order: torch.Tensor, top_k: int, ram: RamWatc
     )  # fmt: skip
 
 
-def fill(
-    order: torch.Tensor, located: torch.Tensor, matrix_bytes: tuple[int, ...], job: torch.Tensor | None = None
-) -> None:
+def fill(order: torch.Tensor, located: torch.Tensor, matrix_bytes: tuple[int, ...], job: torch.Tensor) -> None:
     """On the helper. `order` and `located`, the experts' int64 [3, experts] addresses, are mapped host memory.
 
-    `job` is scratch in the helper's own memory. Without it, that is allocated.
+    `job` is scratch in the helper's own memory.
     """
-    if job is None:
-        job = order.new_empty(JOB_SIZE, device=torch.accelerator.current_accelerator(check_available=True))
     _take_order[(1,)](job, order, located, located.shape[1], num_warps=1)
     _fill[(min(NUM_PROGRAMS, num_pieces(matrix_bytes)),)](job, matrix_bytes)

@@ -9,7 +9,7 @@ from strata_placement.ledger import SLACK_BYTES, WORTHWHILE_CHUNK, longest_chunk
 
 
 class Memory:
-    def __init__(self, stages: Stages, keeps_chunk: bool = False) -> None:
+    def __init__(self, stages: Stages, keeps_chunk: bool) -> None:
         """`keeps_chunk` drops the margin that a chunk is chosen with, so that noise in VRAM does not move it."""
         problem, sums, layouts = stages.problem, stages.tables.layers, stages.layouts
         model, workload = problem.model, problem.workload
