@@ -79,7 +79,7 @@ def launch_untyped_kernels(dtype):
     mailbox.await_ram(box, layer, longs, 1 << 40, longs, in_place=True)
     mailbox.await_cpu(box, layer, longs, longs)
     desk = RowDesk(RowReader(Path(__file__), 0, 1, 1), longs, longs)
-    desk.open(longs, longs)
+    desk.open(longs.new_zeros(mailbox.NUM_FLAGS), longs)  # the host reads them, and must find nothing to wait for
     desk.post(longs)
     desk.wait()
     dense.reorder_columns(x, longs)
