@@ -50,7 +50,7 @@ H200 = Rig(Host(128, 16, 109, 1.3), (Gpu("H200", 143771, (9, 0), 132, 1.98, 4800
 
 
 class Run(NamedTuple):
-    """Measured on the H200, with no drafting: see docs/performance.md."""
+    """Measured on the H200, with no drafting."""
 
     pack: str
     cap: str
