@@ -17,20 +17,20 @@ from pathlib import Path
 from uuid import uuid4
 
 from benchmarks.desktop import host as desktop
-from benchmarks.endpoint import Endpoint, EndpointError
-from benchmarks.metrics import metric
+from benchmarks.harness.endpoint import Endpoint, EndpointError
+from benchmarks.harness.metrics import metric
+from benchmarks.harness.server import ServerError, launch, vllm_command
+from benchmarks.harness.workload import FIRST_WORD, PROMPT, make_workload
 from benchmarks.pack.spec import PACKS, REAL_PLE_ROWS, PackSpec
 from benchmarks.pack.writer import shard_paths, write_split_pack
-from benchmarks.results import Run, append_run, format_tables
-from benchmarks.server import ServerError, launch, vllm_command
-from benchmarks.speed import run_workload
+from benchmarks.speed.measure import run_workload
+from benchmarks.speed.results import Run, append_run, format_tables
 from benchmarks.steps import report as steps
-from benchmarks.workload import FIRST_WORD, PROMPT, make_workload
 from strata_placement.sizes import GIB, parse_size
-from strata_vllm.checkpoint import open_checkpoint
-from strata_vllm.checkpoint.draft import with_draft
-from strata_vllm.checkpoint.layer_sizes import describe_model
-from strata_vllm.memory import cards, machine
+from strata_vllm.device import cards, machine
+from strata_vllm.launch.finding.draft import with_draft
+from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.models.common.layer_sizes import describe_model
 
 CONTEXT = 32768
 LATE_COMPILATION = "JIT compilation during inference"  # vLLM's warning
@@ -113,7 +113,7 @@ def compare_rows(endpoint: Endpoint, table: Path, length: int) -> None:
 
 
 def check_logprobs(args: argparse.Namespace) -> bool:
-    command = [sys.executable, "-m", "benchmarks.logprob_check", "--pack", args.pack, "--draft", "--jobs", "2"]
+    command = [sys.executable, "-m", "benchmarks.accuracy.logprob_check", "--pack", args.pack, "--draft", "--jobs", "2"]
     command += ["--work", str(args.ram_folder), "--logs", str(args.logs)]
     flags = ["--strata-gpus", "0:8GiB", "--strata-cache", "512MiB", "--max-model-len", str(CONTEXT)]
     flags += ["--strata-cpu-threads", str(max(1, machine.allowed_threads() // 2 - 2))]

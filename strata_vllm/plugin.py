@@ -1,20 +1,20 @@
 """The entry points that vLLM calls in each of its processes. Until Strata is asked for, they only add its flags."""
 
 from strata_patches import hidden_packages
-from strata_vllm import lifeline
-from strata_vllm.cpu import selection
-from strata_vllm.options import wsl
-from strata_vllm.starting import server
+from strata_vllm.launch import forking as server
+from strata_vllm.launch import platform as selection
+from strata_vllm.launch import wsl
+from strata_vllm.system import lifeline
 
 
 def register() -> None:
-    from strata_vllm.options import version
+    from strata_vllm.launch import version
 
     lifeline.end_with_server()
     if version.is_supported():
         from strata_patches import engine_args
-        from strata_vllm import refusals
-        from strata_vllm.options import command_line, hooks
+        from strata_vllm.launch import command_line, hooks
+        from strata_vllm.system import refusals
 
         refusals.watch_log()
         command_line.adopt_if_asked()

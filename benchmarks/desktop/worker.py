@@ -6,7 +6,7 @@ from vllm.logger import init_logger
 from vllm.utils.torch_utils import current_stream
 
 from benchmarks.desktop import few_sms
-from strata_kernels import dot_products
+from strata_kernels.host import dot_products
 from strata_placement.sizes import GIB
 from strata_vllm.engine.gpu_worker import GpuWorker
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.endpoint import Endpoint
+from benchmarks.harness.endpoint import Endpoint
 from benchmarks.steps.times import share_out
 from strata_placement import estimates
 from strata_placement.model import Model

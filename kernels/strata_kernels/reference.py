@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn import functional
 
-from strata_kernels import ggml
-from strata_kernels.quant_types import QuantType
+from strata_kernels.quants import ggml
+from strata_kernels.quants.types import QuantType
 
 _EXPANDED_WEIGHTS = 1 << 21  # stays in the L3
 

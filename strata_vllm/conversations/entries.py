@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from strata_vllm.private_files import open_private
+from strata_vllm.system.private_files import open_private
 
 FOLDER, DESCRIPTION, PARTIAL = "conversations", "model.json", "partial"
 VERSION = 1

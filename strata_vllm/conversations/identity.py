@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.conversations.entries import VERSION
+from strata_vllm.models.common.checkpoint import Checkpoint
 
 _LENGTH_SETS_ROPE = ("longrope", "dynamic")
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.conversations.entries import PARTIAL, end_of, names_in
-from strata_vllm.private_files import make_private, open_private
+from strata_vllm.system.private_files import make_private, open_private
 
 LOCK_SECONDS = 120.0
 PAGE_BYTES = 4096

@@ -20,8 +20,8 @@ from strata_vllm.conversations.messages import Job, Jobs, Saved
 from strata_vllm.conversations.pending import Abandoned, Begun, PendingJobs
 from strata_vllm.conversations.runs import Run, runs_of
 from strata_vllm.conversations.space import SPAN_BYTES, Space, mark_used, on_disk
-from strata_vllm.monitoring import families
-from strata_vllm.monitoring.families import Sample
+from strata_vllm.spec import metrics as families
+from strata_vllm.spec.metrics import Sample
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 
 from strata_placement.acceptance import Verdict
 from strata_placement.draft_window import DraftWindow
-from strata_vllm.options.settings import KEY, Settings
+from strata_vllm.launch.settings import KEY, Settings
 
 
 class DraftLengths:

@@ -11,8 +11,8 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorBatchDescriptor
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
-from strata_vllm.loading.quant_config import loading_draft
-from strata_vllm.loading.weights import RunExperts
+from strata_vllm.layers.quant_config import loading_draft
+from strata_vllm.layers.weights import RunExperts
 
 DROPPED = -1  # vLLM's mark for a place with no draft, which its rejection sampler rejects
 

@@ -8,8 +8,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from strata_placement.acceptance import Verdict
 from strata_vllm.drafting.speculator import Speculator
-from strata_vllm.monitoring import families
-from strata_vllm.monitoring.families import Sample
+from strata_vllm.spec import metrics as families
+from strata_vllm.spec.metrics import Sample
 
 _OUTCOMES = ("accepted", "rejected", "dropped")
 

@@ -1,1 +1,1 @@
-"""Strata's workers and scheduler."""
+"""What runs in vLLM's engine and its workers."""

@@ -14,35 +14,35 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.mamba_utils import is_mamba_group
 
-from strata_kernels import ggml
 from strata_kernels.accept_drafts import accept_drafts
+from strata_kernels.quants import ggml
 from strata_patches import dropped_drafts, routing_forms, seeded_drafts
 from strata_placement import estimates
 from strata_placement.ledger import Funds
-from strata_vllm.checkpoint import Checkpoint
 from strata_vllm.conversations.transfers import Transfers
 from strata_vllm.conversations.worker_side import open_transfers
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.drafting import method
 from strata_vllm.drafting.speculator import Speculator
 from strata_vllm.drafting.verdicts import Verdicts
 from strata_vllm.engine.host_side import HostSide
 from strata_vllm.engine.messages import PendingOutput, StepNotes, StepOutput
-from strata_vllm.experts.file_watch import FileWatch
-from strata_vllm.loading.ngram_read_ahead import NgramHash, NgramReadAhead
-from strata_vllm.loading.weights import ModelWeights, RunExperts
-from strata_vllm.memory.host import HostMemory
-from strata_vllm.monitoring.families import Sample
+from strata_vllm.engine.warmup.compilers import Compilers
+from strata_vllm.engine.warmup.phases import phase
+from strata_vllm.formats.file_watch import FileWatch
+from strata_vllm.launch.drafting import drafting_bytes
+from strata_vllm.launch.host_budgets import ram_budget
+from strata_vllm.launch.model import reopen_model
+from strata_vllm.launch.settings import KEY, Settings
+from strata_vllm.layers.ngram_read_ahead import NgramHash, NgramReadAhead
+from strata_vllm.layers.weights import ModelWeights, RunExperts
+from strata_vllm.models.common.checkpoint import Checkpoint
 from strata_vllm.monitoring.monitor import Monitor, Probe
-from strata_vllm.options.assignment import Assignment, read_assignments
-from strata_vllm.options.drafting import drafting_bytes
-from strata_vllm.options.host_budgets import ram_budget
-from strata_vllm.options.model import reopen_model
-from strata_vllm.options.settings import KEY, Settings
+from strata_vllm.spec.launch import Assignment, read_assignments
+from strata_vllm.spec.metrics import Sample
 from strata_vllm.stages import peers
 from strata_vllm.stages.failure import ends_a_stage_on_error
 from strata_vllm.stages.stage import Stage
-from strata_vllm.starting.compilers import Compilers
-from strata_vllm.starting.phases import phase
 
 
 class StrataWorker(Worker, ABC):

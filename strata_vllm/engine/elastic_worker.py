@@ -13,29 +13,30 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
-from strata_kernels import mailbox
+from strata_kernels.host import mailbox
 from strata_patches import dry_launches, kv_allocation, paused_graphs, plain_hyper_connections
 from strata_placement import estimates
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.ledger import Funds
 from strata_placement.sizes import MIB
-from strata_vllm.engine import startup, warmup
+from strata_vllm.device.cards import Card
+from strata_vllm.device.driver import Driver
+from strata_vllm.device.gauge import Gauge
+from strata_vllm.device.host_memory import HostMemory
+from strata_vllm.engine import startup
 from strata_vllm.engine.base_worker import StrataWorker
+from strata_vllm.engine.helper_cards import HelperCards, sizes_for
 from strata_vllm.engine.messages import PendingOutput, StepNotes, StepOutput, added_blocks
 from strata_vllm.engine.patience import Patience
+from strata_vllm.engine.warmup import prompts as warmup
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
-from strata_vllm.experts.host_lane import HostLane, WaitRanOut
-from strata_vllm.helping.cards import HelperCards, sizes_for
-from strata_vllm.memory.cards import Card
-from strata_vllm.memory.driver import Driver
-from strata_vllm.memory.gauge import Gauge
+from strata_vllm.experts.lanes.host import HostLane, WaitRanOut
+from strata_vllm.launch.settings import FUNDS_KEY
 from strata_vllm.memory.guard import Guard
-from strata_vllm.memory.host import HostMemory
 from strata_vllm.memory.kv_pages import KvPages
 from strata_vllm.memory.manager import VramManager
 from strata_vllm.monitoring.card_probe import CardProbe
-from strata_vllm.options.settings import FUNDS_KEY
 from strata_vllm.stages.failure import ends_a_stage_on_error
 from strata_vllm.stages.gauge import StageGauge
 from strata_vllm.stages.hidden_states import FailedUpstream

@@ -13,11 +13,11 @@ from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from strata_patches import capture_collections, delta_net_tiles, dry_graphs, graph_capture, kernel_keys
+from strata_vllm.device.cards import Card, visible_cards
+from strata_vllm.device.driver import Driver
 from strata_vllm.engine.elastic_worker import ElasticWorker
+from strata_vllm.engine.warmup import expert_kernels
 from strata_vllm.experts.host import HostExperts
-from strata_vllm.memory.cards import Card, visible_cards
-from strata_vllm.memory.driver import Driver
-from strata_vllm.starting import expert_kernels
 
 logger = init_logger(f"vllm.{__name__}")
 

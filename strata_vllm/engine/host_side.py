@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from vllm.logger import init_logger
 
-from strata_kernels import ggml
-from strata_kernels.cpu_team import CpuTeam
+from strata_kernels.host.cpu_team import CpuTeam
+from strata_kernels.quants import ggml
 from strata_placement.sizes import format_size
-from strata_vllm.checkpoint import Checkpoint
-from strata_vllm.checkpoint.hf_config import expert_layers
-from strata_vllm.experts.file_watch import FileWatch
-from strata_vllm.experts.look_ahead import find_router
+from strata_vllm.experts.lanes.look_ahead import find_router
 from strata_vllm.experts.profile import Profile
 from strata_vllm.experts.store import BudgetedStore, ExpertStore
 from strata_vllm.experts.trace import TraceWriter
-from strata_vllm.loading.routed_experts import TieredExpertsMethod
-from strata_vllm.loading.weights import ModelWeights
+from strata_vllm.formats.file_watch import FileWatch
+from strata_vllm.formats.hf_config import expert_layers
+from strata_vllm.launch.host_budgets import default_threads
+from strata_vllm.launch.settings import Settings
+from strata_vllm.layers.routed_experts import TieredExpertsMethod
+from strata_vllm.layers.weights import ModelWeights
+from strata_vllm.models.common.checkpoint import Checkpoint
 from strata_vllm.monitoring import exposition
-from strata_vllm.options.assignment import Assignment
-from strata_vllm.options.host_budgets import default_threads
-from strata_vllm.options.settings import Settings
+from strata_vllm.spec.launch import Assignment
 from strata_vllm.stages.pooled_uses import PooledUses
 
 logger = init_logger(f"vllm.{__name__}")

@@ -6,16 +6,16 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.logger import init_logger
 
-from strata_kernels.experts import ExpertShape
+from strata_kernels.experts.compute import ExpertShape
 from strata_placement.deal import Deal, deal_by_share, deal_by_speed
 from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, conversation_limit
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.drafting import method
-from strata_vllm.engine.rehearsal import rehearsing
+from strata_vllm.engine.warmup.rehearsal import rehearsing
 from strata_vllm.errors import StrataError
-from strata_vllm.experts.lane_speeds import measure_lanes
+from strata_vllm.experts.lanes.speeds import measure_lanes
+from strata_vllm.launch import drafting
 from strata_vllm.memory.token_buffers import adopt_token_buffers
-from strata_vllm.options import drafting
 
 if TYPE_CHECKING:
     from strata_vllm.engine.elastic_worker import ElasticWorker

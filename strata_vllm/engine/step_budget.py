@@ -11,7 +11,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from strata_placement.ledger import SMALLEST_CHUNK, Funds
-from strata_vllm.options.settings import FUNDS_KEY
+from strata_vllm.launch.settings import FUNDS_KEY
 
 
 class StepBudget:

@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 
-from strata_kernels.lookup import DEAL_UNIT, Counter, History, LayerLookup, Placement, Sources
+from strata_kernels.cache.lookup import DEAL_UNIT, Counter, History, LayerLookup, Placement, Sources
 from strata_placement.deal import Deal
+from strata_vllm.device.driver import Driver
+from strata_vllm.experts.lanes.prefetch import StagingLayout
 from strata_vllm.experts.pool import SlotPool
 from strata_vllm.experts.pools import Pools
-from strata_vllm.experts.staging import StagingLayout
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.memory.driver import Driver
 
 
 class ExpertCache(Pools):

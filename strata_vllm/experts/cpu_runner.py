@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from strata_kernels.cpu_team import CpuTeam
-from strata_vllm.experts.look_ahead import guess_experts
+from strata_kernels.host.cpu_team import CpuTeam
+from strata_vllm.experts.lanes.look_ahead import guess_experts
 from strata_vllm.experts.store import ExpertStore, read_error
 
 

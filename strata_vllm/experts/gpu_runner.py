@@ -5,24 +5,24 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from strata_kernels import mailbox, stopwatch
-from strata_kernels.experts import ExpertPass
-from strata_kernels.fetch import fetch
-from strata_kernels.formats import grid_of
-from strata_kernels.grouping import CPU_LANE, HIT_LANE, MISS_LANE, CpuShare, combine, group_pairs
-from strata_kernels.lookup import Mode
-from strata_kernels.mailbox import Flag
+from strata_kernels.cache.fetch import fetch
+from strata_kernels.cache.lookup import Mode
+from strata_kernels.experts.compute import ExpertPass
+from strata_kernels.experts.grouping import CPU_LANE, HIT_LANE, MISS_LANE, CpuShare, combine, group_pairs
+from strata_kernels.host import mailbox, stopwatch
+from strata_kernels.host.mailbox import Flag
+from strata_kernels.quants.decoders import grid_of
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.helper_deal import Kind
+from strata_vllm.device.driver import Driver
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
-from strata_vllm.experts.host_lane import HostLane
-from strata_vllm.experts.look_ahead import guess_experts
-from strata_vllm.experts.staging import NUM_PARTS, Copy
-from strata_vllm.experts.uploads import Uploads
-from strata_vllm.helping.crew import Crew, Shares
-from strata_vllm.helping.helper import Helper, Step
-from strata_vllm.memory.driver import Driver
+from strata_vllm.experts.lanes.helper.card import Helper, Step
+from strata_vllm.experts.lanes.helper.group import Crew, Shares
+from strata_vllm.experts.lanes.host import HostLane
+from strata_vllm.experts.lanes.look_ahead import guess_experts
+from strata_vllm.experts.lanes.prefetch import NUM_PARTS, Copy
+from strata_vllm.experts.lanes.uploads import Uploads
 
 LANES = ("link", "cpu", "disk")
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from strata_kernels.experts import ExpertShape
-from strata_kernels.quant_types import QuantType
-from strata_vllm.gguf import ExpertMatrices, LayerExperts
-from strata_vllm.memory.host import HostBytes, HostMemory
+from strata_kernels.experts.compute import ExpertShape
+from strata_kernels.quants.types import QuantType
+from strata_vllm.device.host_memory import HostBytes, HostMemory
+from strata_vllm.formats.gguf.experts import ExpertMatrices, LayerExperts
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from strata_kernels.lookup import Pool
+from strata_kernels.cache.lookup import Pool
 from strata_placement.ledger import PoolDemand
+from strata_vllm.device.driver import Driver
+from strata_vllm.device.pages import PagedRange
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.memory.driver import Driver
-from strata_vllm.memory.pages import PagedRange
 
 
 class SlotPool:

@@ -6,9 +6,9 @@ import torch
 
 from strata_placement.ledger import share_slots
 from strata_placement.sizes import MIB
+from strata_vllm.device.driver import Driver
 from strata_vllm.experts.pool import SlotPool
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.memory.driver import Driver
 
 PAGE_BYTES = 32 * MIB  # large enough that lending a few GiB takes a few dozen driver calls
 

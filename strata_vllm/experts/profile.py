@@ -15,7 +15,7 @@ import numpy as np
 from vllm.logger import init_logger
 
 from strata_vllm.errors import StrataError
-from strata_vllm.private_files import make_private, open_private
+from strata_vllm.system.private_files import make_private, open_private
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -12,9 +12,9 @@ import torch
 from strata_kernels import native
 from strata_kernels.native.structures import RamLayout
 from strata_placement.sizes import MIB, format_size
+from strata_vllm.device.host_memory import HostBytes, HostMemory, RamRefused
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.host import HostExperts
-from strata_vllm.memory.host import HostBytes, HostMemory, RamRefused
 
 _BLOCK, _CHUNK_BYTES = 4096, 256 * MIB
 SMALLEST_RING = 16  # a token's experts, and one for each helper

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from vllm.logger import init_logger
 
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
-from strata_vllm.memory.host import HostMemory
-from strata_vllm.private_files import open_private
+from strata_vllm.system.private_files import open_private
 
 logger = init_logger(f"vllm.{__name__}")
 

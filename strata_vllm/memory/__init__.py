@@ -1,1 +1,1 @@
-"""VRAM that changes hands between the expert cache, prompts, conversations and other programs."""
+"""Sharing a card's VRAM between experts, conversations and prompts."""

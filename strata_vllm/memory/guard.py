@@ -6,7 +6,7 @@ import pynvml
 import torch
 from vllm.logger import init_logger
 
-from strata_vllm.memory.driver import Driver
+from strata_vllm.device.driver import Driver
 from strata_vllm.memory.manager import VramManager
 
 logger = init_logger(f"vllm.{__name__}")

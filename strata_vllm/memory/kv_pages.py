@@ -6,8 +6,8 @@ import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from strata_vllm.memory.driver import Driver
-from strata_vllm.memory.pages import PagedRange
+from strata_vllm.device.driver import Driver
+from strata_vllm.device.pages import PagedRange
 
 _NULL_BLOCK = 0
 LEAST_PAGES_PER_BLOCK = 4

@@ -12,17 +12,17 @@ from vllm.logger import init_logger
 
 from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, Funds, Ledger, PromptCost, choose_chunk
 from strata_placement.sizes import MIB, format_size
+from strata_vllm.device.cards import Card
+from strata_vllm.device.driver import Driver
+from strata_vllm.device.gauge import Gauge
+from strata_vllm.device.pages import PagedRange
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.pools import PAGE_BYTES
-from strata_vllm.memory.cards import Card
-from strata_vllm.memory.driver import Driver
-from strata_vllm.memory.gauge import Gauge
 from strata_vllm.memory.kv_pages import KvPages
-from strata_vllm.memory.pages import PagedRange
 from strata_vllm.memory.token_buffers import TokenBuffer
 
 if TYPE_CHECKING:
-    from strata_vllm.helping.memory import HelperMemory
+    from strata_vllm.memory.helper import HelperMemory
 
 logger = init_logger(f"vllm.{__name__}")
 

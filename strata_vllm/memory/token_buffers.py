@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from strata_vllm.memory.driver import Driver
-from strata_vllm.memory.pages import PagedRange
+from strata_vllm.device.driver import Driver
+from strata_vllm.device.pages import PagedRange
 
 _ATTRIBUTES = ("topk_indices_buffer", "_mtp_hidden_buffer")
 PAGE_TOKENS = 512  # each page that moves costs a prompt several driver calls, whatever its size

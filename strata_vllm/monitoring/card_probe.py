@@ -6,16 +6,16 @@ from dataclasses import asdict
 import pynvml
 import torch
 
-from strata_kernels.helping.tables import HelperCounter
-from strata_kernels.lookup import Counter
+from strata_kernels.cache.lookup import Counter
+from strata_kernels.helper.tables import HelperCounter
 from strata_placement.sizes import format_size
+from strata_vllm.device.driver import Driver
 from strata_vllm.experts.gpu_runner import LANES, GpuExperts
-from strata_vllm.helping.probe import HelperProbe
-from strata_vllm.loading.weights import ModelWeights
-from strata_vllm.memory.driver import Driver
+from strata_vllm.layers.weights import ModelWeights
 from strata_vllm.memory.manager import VramManager
-from strata_vllm.monitoring import families
-from strata_vllm.monitoring.families import Sample
+from strata_vllm.monitoring.helper_probe import HelperProbe
+from strata_vllm.spec import metrics as families
+from strata_vllm.spec.metrics import Sample
 
 _SOURCES = {
     "vram": Counter.HITS,

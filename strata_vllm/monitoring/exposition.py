@@ -13,9 +13,9 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from strata_patches import metrics_registry
-from strata_vllm import lifeline
-from strata_vllm.monitoring import families
-from strata_vllm.monitoring.families import Sample
+from strata_vllm.spec import metrics as families
+from strata_vllm.spec.metrics import Sample
+from strata_vllm.system import lifeline
 
 _FOLDER = "STRATA_METRICS_FOLDER"  # an environment variable, because vLLM hashes its configuration
 

@@ -8,9 +8,10 @@ from typing import Protocol
 
 from vllm.logger import init_logger
 
-from strata_vllm import refusals
-from strata_vllm.monitoring import exposition, families
-from strata_vllm.monitoring.families import Sample
+from strata_vllm.monitoring import exposition
+from strata_vllm.spec import metrics as families
+from strata_vllm.spec.metrics import Sample
+from strata_vllm.system import refusals
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from vllm.logger import init_logger
 
-from strata_vllm import refusals
 from strata_vllm.errors import StrataError
+from strata_vllm.system import refusals
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -1,6 +1,6 @@
 """The gauge of a stage, which may share its GPU with others."""
 
-from strata_vllm.memory.gauge import Gauge
+from strata_vllm.device.gauge import Gauge
 from strata_vllm.stages import peers
 
 

@@ -9,7 +9,7 @@ from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu_worker import AsyncIntermediateTensors
 
 from strata_placement.ledger import Funds
-from strata_vllm.experts.host_lane import WaitRanOut
+from strata_vllm.experts.lanes.host import WaitRanOut
 from strata_vllm.stages.channel import Note, Receiver, Sender
 
 

@@ -12,7 +12,7 @@ from vllm.distributed import get_pp_group
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from strata_patches import small_queues, unnamed_queues
-from strata_vllm.options.assignment import Assignment
+from strata_vllm.spec.launch import Assignment
 
 T = TypeVar("T")
 

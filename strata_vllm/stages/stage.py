@@ -8,11 +8,11 @@ import torch
 from vllm.distributed.pp_transport import row_specs
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from strata_kernels.cpu_team import CpuTeam
+from strata_kernels.host.cpu_team import CpuTeam
 from strata_placement.ledger import Funds
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.engine.messages import StepNotes
-from strata_vllm.memory.host import HostMemory
-from strata_vllm.options.assignment import Assignment
+from strata_vllm.spec.launch import Assignment
 from strata_vllm.stages import peers
 from strata_vllm.stages.channel import Receiver, Sender, room_for
 from strata_vllm.stages.hidden_states import HiddenStates

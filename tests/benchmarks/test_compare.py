@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import compare
-from benchmarks.endpoint import TimedCompletion
-from benchmarks.results import Run, append_run, format_tables, plot, read_runs
-from benchmarks.speed import Report
-from benchmarks.workload import make_workload
+from benchmarks.harness.endpoint import TimedCompletion
+from benchmarks.harness.workload import make_workload
+from benchmarks.speed import compare
+from benchmarks.speed.measure import Report
+from benchmarks.speed.results import Run, append_run, format_tables, plot, read_runs
 from strata_placement.sizes import GIB
-from strata_vllm.memory import cards
+from strata_vllm.device import cards
 
 WALKER = shlex.join([sys.executable, str(Path(__file__).parents[1] / "support" / "walking_server.py")])
 REPORT = Report(100, [100], 8192, 3000, 0.5, None, 512, [])

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.logprobs.cases import CASES, small_pack
-from benchmarks.logprobs.compare import compare
-from benchmarks.logprobs.recording import Recording, same_pack
-from benchmarks.logprobs.verdict import judge, load_reference
+from benchmarks.accuracy.cases import CASES, small_pack
+from benchmarks.accuracy.compare import compare
+from benchmarks.accuracy.recording import Recording, same_pack
+from benchmarks.accuracy.verdict import judge, load_reference
 from benchmarks.pack.spec import PACKS
 
 DATA = Path(__file__).parent / "data"

@@ -3,7 +3,7 @@ import shutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.make_checkpoint import write_checkpoint
+from benchmarks.pack.make_checkpoint import write_checkpoint
 
 
 def test_transformers_finds_every_weight_and_walks(tmp_path):

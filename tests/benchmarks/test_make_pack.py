@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.pack.spec import PackSpec
 from benchmarks.pack.writer import shard_paths, write_pack, write_split_pack
-from strata_vllm.gguf import open_gguf
+from strata_vllm.models.common.gguf_model import open_gguf
 
 
 def test_zero_experts_changes_only_that_layers_routed_experts(tmp_path):

@@ -2,8 +2,15 @@ import math
 
 import pytest
 
-from benchmarks.endpoint import Completion
-from benchmarks.perplexity import cut_chunks, perplexity, read_text, score_chunks, score_in_decode, score_prompt
+from benchmarks.accuracy.perplexity import (
+    cut_chunks,
+    perplexity,
+    read_text,
+    score_chunks,
+    score_in_decode,
+    score_prompt,
+)
+from benchmarks.harness.endpoint import Completion
 
 
 class CountingModel:

@@ -4,7 +4,7 @@ import socket
 import psutil
 import pytest
 
-from benchmarks.soak import Usage, find_server, ram_bytes, report
+from benchmarks.reliability.soak import Usage, find_server, ram_bytes, report
 from strata_placement.sizes import MIB
 
 

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from benchmarks.endpoint import TimedCompletion
-from benchmarks.workload import find_misstep, fresh_prompts
+from benchmarks.harness.endpoint import TimedCompletion
+from benchmarks.harness.workload import find_misstep, fresh_prompts
 
 
 def test_a_reply_must_continue_its_prompt_to_the_end():

@@ -1,8 +1,8 @@
 import pytest
 from prometheus_client.samples import Sample
 
-from benchmarks.endpoint import Completion
-from benchmarks.stages import compare_ledgers, send_mixed
+from benchmarks.harness.endpoint import Completion
+from benchmarks.reliability.stages import compare_ledgers, send_mixed
 from strata_placement.sizes import MIB
 
 

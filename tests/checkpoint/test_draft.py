@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from strata_vllm.checkpoint import open_checkpoint
-from strata_vllm.checkpoint.draft import find_draft, with_draft
 from strata_vllm.errors import StrataError
+from strata_vllm.launch.finding.draft import find_draft, with_draft
+from strata_vllm.launch.finding.locate import open_checkpoint
 from tests.gguf.editing import draft as editable
 from tests.support.tiny_models import tiny_drafted, tiny_model
 

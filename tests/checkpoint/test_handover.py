@@ -10,13 +10,13 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from strata_vllm.checkpoint import open_checkpoint
-from strata_vllm.checkpoint.draft import with_draft
-from strata_vllm.checkpoint.handover import hand_over_checkpoint, take_over_checkpoint
 from strata_vllm.errors import StrataError
-from strata_vllm.gguf.weights import read_bytes
-from strata_vllm.held_files import hand_over, hold, take_over
-from strata_vllm.loading.file_views import FileViews
+from strata_vllm.formats.gguf.weights import read_bytes
+from strata_vllm.formats.held_files import hand_over, hold, take_over
+from strata_vllm.launch.finding.draft import with_draft
+from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.layers.file_views import FileViews
+from strata_vllm.models.common.handover import hand_over_checkpoint, take_over_checkpoint
 from tests.gguf.editing import draft
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
@@ -30,7 +30,7 @@ def test_another_process_reads_the_file_that_was_held(tmp_path):
     (tmp_path / "m").write_bytes(b"weights")
     record = json.dumps(hand_over(hold(tmp_path / "m")))
     replace(tmp_path / "m")
-    code = "import json, sys; from strata_vllm.held_files import *; f = take_over(json.loads(sys.argv[1]))"
+    code = "import json, sys; from strata_vllm.formats.held_files import *; f = take_over(json.loads(sys.argv[1]))"
     printed = subprocess.check_output([sys.executable, "-c", f"{code}; print(f, f.read_text())", record], text=True)
     assert printed == f"{tmp_path / 'm'} weights\n"
 

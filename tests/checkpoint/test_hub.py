@@ -13,10 +13,10 @@ from gguf import GGMLQuantizationType
 from huggingface_hub import errors
 from safetensors.torch import save_file
 
-from strata_vllm.checkpoint import open_checkpoint
-from strata_vllm.checkpoint.draft import with_draft
-from strata_vllm.checkpoint.gguf_names import first_shards, quant_matches
 from strata_vllm.errors import StrataError
+from strata_vllm.formats.gguf.names import first_shards, quant_matches
+from strata_vllm.launch.finding.draft import with_draft
+from strata_vllm.launch.finding.locate import open_checkpoint
 from tests.gguf.editing import Kind, companion, draft
 from tests.support.mock_hub import MockHub, files_in
 from tests.support.tiny_models import tiny_drafted, tiny_model

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from strata_vllm.checkpoint import open_checkpoint
 from strata_vllm.errors import StrataError
+from strata_vllm.launch.finding.locate import open_checkpoint
 from tests.gguf.editing import companion, draft
 from tests.support.tiny_models import ARCHITECTURES, tiny_drafted, tiny_model
 

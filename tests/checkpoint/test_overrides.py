@@ -7,10 +7,10 @@ import shutil
 import pytest
 from transformers import AutoConfig
 
-from strata_vllm.checkpoint import open_checkpoint
-from strata_vllm.checkpoint.handover import hand_over_checkpoint, take_over_checkpoint
-from strata_vllm.checkpoint.overriding import with_overrides
 from strata_vllm.errors import StrataError
+from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.models.common.handover import hand_over_checkpoint, take_over_checkpoint
+from strata_vllm.models.common.overriding import with_overrides
 from tests.support.tiny_models import tiny_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}

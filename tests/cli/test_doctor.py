@@ -10,10 +10,10 @@ import pytest
 
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.cli.main import main
+from strata_vllm.device import cards
 from strata_vllm.errors import StrataError
-from strata_vllm.memory import cards
-from strata_vllm.options.needs import check_needs
-from strata_vllm.options.settings import Settings
+from strata_vllm.launch.needs import check_needs
+from strata_vllm.launch.settings import Settings
 from tests.support.pretended_cards import CARDS, pretend_cards
 
 
@@ -28,14 +28,14 @@ def cuda(monkeypatch, tmp_path):
         "pynvml.nvmlDeviceGetCurrPcieLinkWidth": 16,
         "pynvml.nvmlDeviceGetMaxPcieLinkWidth": 16,
         "pynvml.nvmlDeviceGetMaxPcieLinkGeneration": 4,
-        "strata_kernels.ggml.has_avx2": True,
-        "strata_vllm.memory.machine.available_ram": 512 * GIB,
-        "strata_vllm.memory.machine.is_in_ram": False,
+        "strata_kernels.quants.ggml.has_avx2": True,
+        "strata_vllm.device.machine.available_ram": 512 * GIB,
+        "strata_vllm.device.machine.is_in_ram": False,
         "platform.release": "6.8.0-generic",
     }.items():
         monkeypatch.setattr(name, giving(answer))
     monkeypatch.setattr("torch.version.cuda", "13.2")
-    monkeypatch.setattr("strata_vllm.checks.host.LITTLE_DISK", 0)
+    monkeypatch.setattr("strata_vllm.launch.checks.host.LITTLE_DISK", 0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "kernels"))
     return cuda
@@ -79,17 +79,21 @@ def nvml_error(name):
 @pytest.mark.parametrize(
     ("function", "answer", "expected"),
     [
-        ("strata_vllm.options.version.version", "0.36.1", r"FAIL vLLM .* pip install 'vllm==0.35.\*'"),
+        ("strata_vllm.launch.version.version", "0.36.1", r"FAIL vLLM .* pip install 'vllm==0.35.\*'"),
         ("pynvml.nvmlInit", nvml_error("LIB_RM_VERSION_MISMATCH"), "FAIL Driver .* Reboot"),
         ("pynvml.nvmlInit", nvml_error("LIBRARY_NOT_FOUND"), "warn Driver none is installed .* --gpus all"),
         ("pynvml.nvmlSystemGetCudaDriverVersion", 12080, r"FAIL Driver .* CUDA 12\.8, but .* driver 580 or newer"),
-        ("strata_vllm.memory.cards.list_cards", [], "warn Cards none is found Strata will serve on the CPU"),
-        ("strata_vllm.memory.cards.list_cards", CARDS[:1], "warn Cards CUDA_VISIBLE_DEVICES hides all 1"),
-        ("strata_vllm.memory.cards.list_cards", nvml_error("GPU_IS_LOST"), "FAIL Cards .* GPU is lost .* `dmesg`"),
-        ("strata_vllm.memory.cards.list_cards", [replace(CARDS[1], capability=(6, 1))], "FAIL Card .* RTX 20"),
-        ("strata_vllm.memory.cards.Card.free_bytes", 12 * GIB, "warn Card .* 12.0 GiB of 24.0 GiB free Close"),
-        ("strata_vllm.probing.cuda.open_driver", OSError("no libcuda.so.1"), "FAIL CUDA GPU 1 .* no libcuda.so.1"),
-        ("strata_vllm.probing.cuda.Cuda.attribute", 0, "FAIL CUDA .* lacks the virtual memory calls"),
+        ("strata_vllm.device.cards.list_cards", [], "warn Cards none is found Strata will serve on the CPU"),
+        ("strata_vllm.device.cards.list_cards", CARDS[:1], "warn Cards CUDA_VISIBLE_DEVICES hides all 1"),
+        ("strata_vllm.device.cards.list_cards", nvml_error("GPU_IS_LOST"), "FAIL Cards .* GPU is lost .* `dmesg`"),
+        ("strata_vllm.device.cards.list_cards", [replace(CARDS[1], capability=(6, 1))], "FAIL Card .* RTX 20"),
+        ("strata_vllm.device.cards.Card.free_bytes", 12 * GIB, "warn Card .* 12.0 GiB of 24.0 GiB free Close"),
+        (
+            "strata_vllm.launch.probing.cuda.open_driver",
+            OSError("no libcuda.so.1"),
+            "FAIL CUDA GPU 1 .* no libcuda.so.1",
+        ),
+        ("strata_vllm.launch.probing.cuda.Cuda.attribute", 0, "FAIL CUDA .* lacks the virtual memory calls"),
         ("pynvml.nvmlDeviceGetCurrPcieLinkWidth", 8, "warn Link .* x8 of x16, .* widest slot"),
         ("pynvml.nvmlDeviceGetCurrPcieLinkWidth", nvml_error("NOT_SUPPORTED"), "ok Link .* width unknown, 25.0 GB/s"),
         ("platform.release", "5.15.167.4-microsoft-standard-WSL2", r"warn Pinning .* \.wslconfig"),
@@ -97,10 +101,10 @@ def nvml_error(name):
         ("shutil.which", "/bin/false", "FAIL Compiler .* build-essential"),
         ("shutil.disk_usage", SimpleNamespace(free=100 * MIB), "FAIL Kernels .* TRITON_CACHE_DIR"),
         ("sysconfig.get_path", "none", "FAIL Compiler .* python3-dev"),
-        ("strata_kernels.ggml.has_avx2", False, "warn CPU .* no AVX2 .* --strata-libggml"),
-        ("strata_vllm.options.host_budgets.spare_ram", 12 * GIB, "warn RAM .* may take 12.0 GiB .* SSD"),
-        ("strata_vllm.memory.machine.available_ram", 2 * GIB, "FAIL RAM .* leaves none for experts"),
-        ("strata_vllm.memory.machine.is_in_ram", True, "warn State .* a reboot empties it"),
+        ("strata_kernels.quants.ggml.has_avx2", False, "warn CPU .* no AVX2 .* --strata-libggml"),
+        ("strata_vllm.launch.host_budgets.spare_ram", 12 * GIB, "warn RAM .* may take 12.0 GiB .* SSD"),
+        ("strata_vllm.device.machine.available_ram", 2 * GIB, "FAIL RAM .* leaves none for experts"),
+        ("strata_vllm.device.machine.is_in_ram", True, "warn State .* a reboot empties it"),
     ],
 )
 def test_a_fault_is_named_with_its_fix_and_the_other_checks_go_on(doctor, monkeypatch, function, answer, expected):
@@ -118,7 +122,7 @@ def test_a_turing_card_on_a_riser(doctor, monkeypatch):
 
 def test_with_no_gpu_the_cpu_needs_avx2(doctor, monkeypatch):
     monkeypatch.setattr(cards, "list_cards", list)
-    monkeypatch.setattr("strata_kernels.ggml.has_avx2", giving(False))
+    monkeypatch.setattr("strata_kernels.quants.ggml.has_avx2", giving(False))
     status, output = doctor()
     assert status == 1 and "FAIL CPU" in output
 
@@ -126,7 +130,7 @@ def test_with_no_gpu_the_cpu_needs_avx2(doctor, monkeypatch):
 def test_the_pinning_limit_is_found_within_the_spare_ram(doctor, cuda, monkeypatch):
     cuda.pinning_limit = 2 * GIB + MIB
     assert "warn Pinning the driver stops at 2,048 MiB" in doctor("--pin", "3 gb")[1]
-    monkeypatch.setattr("strata_vllm.options.host_budgets.spare_ram", giving(1500 * MIB))
+    monkeypatch.setattr("strata_vllm.launch.host_budgets.spare_ram", giving(1500 * MIB))
     assert all("ok Pinning at least 1,500 MiB" in doctor("--pin", size)[1] for size in ("auto", "1T"))
     cuda.pinning_limit = 0
     assert "FAIL Pinning" in doctor()[1] and not cuda.pinned

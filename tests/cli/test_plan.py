@@ -9,10 +9,10 @@ import pytest
 
 from benchmarks.pack.spec import PackSpec
 from benchmarks.pack.writer import write_pack
-from benchmarks.sample_rigs import RIGS, read_model
-from strata_vllm.checkpoint import open_checkpoint
-from strata_vllm.checkpoint.draft import with_draft
+from benchmarks.planning.sample_rigs import RIGS, read_model
 from strata_vllm.cli.main import main
+from strata_vllm.launch.finding.draft import with_draft
+from strata_vllm.launch.finding.locate import open_checkpoint
 from tests.support.mock_hub import MockHub
 from tests.support.planning import pack_path
 from tests.support.tiny_models import ARCHITECTURES, tiny_model

@@ -8,7 +8,7 @@ from benchmarks.pack.spec import PackSpec
 from benchmarks.pack.writer import write_pack
 from strata_placement.rig_file import parse_rig
 from strata_vllm.cli.main import main
-from strata_vllm.memory import cards
+from strata_vllm.device import cards
 from tests.support.pretended_cards import CARDS, pretend_cards
 
 
@@ -30,7 +30,7 @@ def test_it_prints_a_rig_file_with_the_makers_figures(cuda, tmp_path, capsys):
 
 def test_hidden_cards_keep_their_places_and_are_neither_touched_nor_planned(cuda, tmp_path, monkeypatch, capsys):
     write_pack(tmp_path / "m.gguf", PackSpec(layers=4, experts=16, vocab=1024), header_only=True)
-    monkeypatch.setattr("strata_vllm.memory.machine.available_ram", lambda: 64 << 30)
+    monkeypatch.setattr("strata_vllm.device.machine.available_ram", lambda: 64 << 30)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     capsys.readouterr()
     main(["plan", str(tmp_path / "m.gguf"), "--json"])

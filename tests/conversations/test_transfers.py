@@ -19,7 +19,7 @@ import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
-from benchmarks.metrics import wait_until
+from benchmarks.harness.metrics import wait_until
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.conversations import entries
 from strata_vllm.conversations.entries import SPAN_TOKENS, Entries, Span

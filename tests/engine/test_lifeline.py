@@ -5,12 +5,12 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.metrics import wait_until
+from benchmarks.harness.metrics import wait_until
 from tests.support.serving import ROOT
 
 SERVER = """
 import multiprocessing, pathlib, sys, time
-from strata_vllm import lifeline
+from strata_vllm.system import lifeline
 
 def engine():
     lifeline.end_with_server()

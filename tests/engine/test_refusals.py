@@ -5,8 +5,8 @@ import pytest
 from vllm.renderers.chat_utils.chat_template import validate_chat_template
 from vllm.utils.argparse_utils import FlexibleArgumentParser, human_readable_int
 
-from strata_vllm import refusals
 from strata_vllm.errors import StrataError
+from strata_vllm.system import refusals
 
 
 def error_of(function, *args):

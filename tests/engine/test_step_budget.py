@@ -20,8 +20,8 @@ from strata_placement.sizes import GIB, MIB
 from strata_vllm.engine import retention
 from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
 from strata_vllm.errors import StrataError
-from strata_vllm.options.scheduling import choose_scheduler
-from strata_vllm.options.settings import FUNDS_KEY
+from strata_vllm.launch.scheduling import choose_scheduler
+from strata_vllm.launch.settings import FUNDS_KEY
 from tests.support.managed_card import make_card
 from tests.support.tiny_models import tiny_model
 

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from strata_vllm.errors import StrataError
-from strata_vllm.experts.file_watch import FileWatch
-from strata_vllm.held_files import hold
+from strata_vllm.formats.file_watch import FileWatch
+from strata_vllm.formats.held_files import hold
 
 
 @pytest.fixture

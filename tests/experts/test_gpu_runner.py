@@ -10,18 +10,18 @@ import pytest
 import torch
 
 from benchmarks.eviction import policies
-from strata_kernels.cpu_team import CpuTeam
-from strata_kernels.fetch import fetch
-from strata_kernels.grouping import CPU_LANE
-from strata_kernels.lookup import BONUS_STEPS, HALF_LIFE_STEPS, Counter, LayerLookup, Mode
+from strata_kernels.cache.fetch import fetch
+from strata_kernels.cache.lookup import BONUS_STEPS, HALF_LIFE_STEPS, Counter, LayerLookup, Mode
+from strata_kernels.experts.grouping import CPU_LANE
+from strata_kernels.host.cpu_team import CpuTeam
 from strata_placement.deal import LaneSpeeds, deal_by_share, deal_by_speed
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
-from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.lanes.host import HostLane
 from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.experts.store import BudgetedStore, ExpertStore
-from strata_vllm.memory.host import HostMemory
 from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.host_driver import driver_for

@@ -6,23 +6,24 @@ import numpy as np
 import pytest
 import torch
 
-from strata_kernels import experts, ggml
-from strata_kernels.cpu_team import CpuTeam
-from strata_kernels.dense import Tiling
-from strata_kernels.helping.tables import HelperCounter
-from strata_kernels.lookup import Counter
+from strata_kernels.cache.lookup import Counter
+from strata_kernels.experts import compute as experts
+from strata_kernels.helper.tables import HelperCounter
+from strata_kernels.host.cpu_team import CpuTeam
+from strata_kernels.matmul.dense import Tiling
+from strata_kernels.quants import ggml
 from strata_placement.deal import deal_by_share
 from strata_placement.helper_deal import Kind
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.experts import gpu_runner
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
-from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.lanes.helper.card import Helper
+from strata_vllm.experts.lanes.helper.speeds import measure_helper
+from strata_vllm.experts.lanes.helper.workspace import Sizes
+from strata_vllm.experts.lanes.host import HostLane
 from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.experts.store import BudgetedStore, ExpertStore
-from strata_vllm.helping.helper import Helper
-from strata_vllm.helping.speeds import measure_helper
-from strata_vllm.helping.workbench import Sizes
-from strata_vllm.memory.host import HostMemory
 from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.helpers import speeds_of
@@ -229,7 +230,7 @@ def test_a_helper_works_through_a_small_ring_and_forgets_what_a_late_disk_gave_i
         rig.step(num_tokens, seed)
     assert rig.cache.store.most_at_once == 5 and rig.count(HelperCounter.TAKEN) > 0 and rig.held(0)
 
-    with running_clock(), stalled(rig.runner.lane), mock.patch("strata_kernels.mailbox.wait_on_host"):
+    with running_clock(), stalled(rig.runner.lane), mock.patch("strata_kernels.host.mailbox.wait_on_host"):
         for index, layer in enumerate(rig.layers):
             rig.runner(index, *(tensor.to(device) for tensor in random_step(layer, 4, 2, seed=7)))
         rig.driver.synchronize()

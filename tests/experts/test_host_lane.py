@@ -12,9 +12,9 @@ def count_threads():
 atexit.register(count_threads)  # the last to run, before Python frees what is left
 
 import torch
-from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.lanes.host import HostLane
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.memory.host import HostMemory
+from strata_vllm.device.host_memory import HostMemory
 from tests.support.experts import random_layer
 
 host = HostMemory(None)

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from strata_kernels.cpu_team import CpuTeam
-from strata_kernels.row_desk import RowDesk
-from strata_kernels.row_reader import RowReader
+from strata_kernels.host.cpu_team import CpuTeam
+from strata_kernels.host.row_reader import RowReader
+from strata_kernels.host.row_requests import RowDesk
 from strata_placement.deal import deal_by_share
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
-from strata_vllm.experts.host_lane import HostLane
+from strata_vllm.experts.lanes.host import HostLane
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.memory.host import HostMemory
 from tests.support.experts import random_layer, random_step
 from tests.support.host_driver import driver_for
 

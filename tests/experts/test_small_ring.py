@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 import torch
 
-from strata_kernels.cpu_team import CpuTeam
-from strata_kernels.experts import ExpertShape
-from strata_kernels.quant_types import BY_NAME
+from strata_kernels.experts.compute import ExpertShape
+from strata_kernels.host.cpu_team import CpuTeam
+from strata_kernels.quants.types import BY_NAME
 from strata_placement.deal import deal_by_share
 from strata_placement.sizes import GIB, MIB
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host import HostExperts
-from strata_vllm.experts.host_lane import HostLane
-from strata_vllm.experts.lane_speeds import measure_lanes
+from strata_vllm.experts.lanes.host import HostLane
+from strata_vllm.experts.lanes.speeds import measure_lanes
+from strata_vllm.experts.lanes.uploads import Uploads
 from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.experts.store import BudgetedStore, ExpertStore
-from strata_vllm.experts.uploads import Uploads
-from strata_vllm.loading.weights import ModelWeights
-from strata_vllm.memory.host import HostMemory
+from strata_vllm.layers.weights import ModelWeights
 from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.host_driver import HostDriver, driver_for, limit_pinning

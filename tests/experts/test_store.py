@@ -2,8 +2,8 @@ import ctypes
 
 import numpy as np
 
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.experts.store import BudgetedStore
-from strata_vllm.memory.host import HostMemory
 from tests.support.experts import on_disk, random_layer
 from tests.support.host_driver import HostDriver, limit_pinning
 

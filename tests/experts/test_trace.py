@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.trace import TraceWriter, read_trace
-from strata_vllm.memory.host import HostMemory
 
 
 def test_steps_come_back_in_order_without_one_that_was_cut_short(tmp_path):

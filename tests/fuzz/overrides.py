@@ -5,12 +5,12 @@ import json
 
 import atheris
 
-from benchmarks.sample_rigs import named_rig
+from benchmarks.planning.sample_rigs import named_rig
 from strata_placement.options import PlanOptions
 from strata_placement.planner import make_plan
-from strata_vllm.checkpoint import open_checkpoint
-from strata_vllm.checkpoint.layer_sizes import describe_model
-from strata_vllm.checkpoint.overriding import with_overrides
+from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.models.common.layer_sizes import describe_model
+from strata_vllm.models.common.overriding import with_overrides
 from tests.fuzz.headers import FLOATS, NUMBERS, TEXTS
 from tests.support.planning import alone
 from tests.support.tiny_models import tiny_model

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from benchmarks.sample_rigs import RIGS, named_rig
+from benchmarks.planning.sample_rigs import RIGS, named_rig
 from strata_placement import stability
 from strata_placement.cost.tables import Tables
 from strata_placement.errors import PlanError
@@ -27,16 +27,16 @@ from strata_placement.rig import Rig
 from strata_placement.rig_file import format_rig, parse_rig, read_rig
 from strata_placement.saved_plan import read_saved_plan
 from strata_placement.sizes import LARGEST, parse_size
-from strata_vllm.checkpoint.description import describe_gguf
-from strata_vllm.checkpoint.draft import with_draft
-from strata_vllm.checkpoint.layer_sizes import describe_model
 from strata_vllm.cli.commands import cache
 from strata_vllm.conversations.entries import DESCRIPTION, FOLDER, Damaged, Entries, Span
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.profile import Profile, write_profile
-from strata_vllm.gguf import open_gguf
-from strata_vllm.options import config_file
-from strata_vllm.options.flags import add_flags
+from strata_vllm.launch import config_file
+from strata_vllm.launch.finding.draft import with_draft
+from strata_vllm.launch.flags import add_flags
+from strata_vllm.models.common.checkpoint import describe_gguf
+from strata_vllm.models.common.gguf_model import open_gguf
+from strata_vllm.models.common.layer_sizes import describe_model
 from tests.fuzz import headers, overrides, requests
 from tests.support.planning import alone, flash_next
 

@@ -5,8 +5,8 @@ import struct
 import pytest
 
 from strata_vllm.errors import StrataError
-from strata_vllm.gguf import open_gguf
-from strata_vllm.gguf.shards import NGRAM_TABLE
+from strata_vllm.formats.gguf.shards import NGRAM_TABLE
+from strata_vllm.models.common.gguf_model import open_gguf
 from tests.gguf.editing import Draft, Kind, draft
 from tests.support.tiny_models import tiny_model
 

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers import base, hf
 
-from strata_vllm.gguf import open_gguf
-from strata_vllm.loading.registration import register
+from strata_vllm.engine.registration import register
+from strata_vllm.models.common.gguf_model import open_gguf
 from tests.gguf.editing import draft
 
 

@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from strata_vllm.checkpoint import open_checkpoint
 from strata_vllm.errors import StrataError
-from strata_vllm.gguf import open_gguf
-from strata_vllm.gguf.header import read_header
-from strata_vllm.gguf.metadata import Metadata
-from strata_vllm.gguf.stop_tokens import read_stop_ids
+from strata_vllm.formats.gguf.header import read_header
+from strata_vllm.formats.gguf.metadata import Metadata
+from strata_vllm.formats.gguf.stop_tokens import read_stop_ids
+from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.models.common.gguf_model import open_gguf
 from tests.gguf.editing import Kind, draft
 from tests.support import llama_cpp
 from tests.support.tiny_models import END_OF_TEXT, tiny_model

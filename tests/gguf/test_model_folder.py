@@ -2,10 +2,11 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from strata_vllm.errors import StrataError
-from strata_vllm.gguf import folder, open_gguf
-from strata_vllm.gguf.header import read_header
-from strata_vllm.gguf.metadata import Metadata
-from strata_vllm.gguf.tokenizer import build_tokenizer, read_vocabulary
+from strata_vllm.formats.gguf import folder
+from strata_vllm.formats.gguf.header import read_header
+from strata_vllm.formats.gguf.metadata import Metadata
+from strata_vllm.formats.gguf.tokenizer import build_tokenizer, read_vocabulary
+from strata_vllm.models.common.gguf_model import open_gguf
 from tests.gguf.editing import Kind, draft
 from tests.support import llama_cpp
 from tests.support.tiny_models import ARCHITECTURES, END_OF_TEXT, tiny_model

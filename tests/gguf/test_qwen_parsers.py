@@ -7,9 +7,9 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from strata_vllm.gguf.header import read_header
-from strata_vllm.gguf.metadata import Metadata
-from strata_vllm.gguf.tokenizer import build_tokenizer, read_vocabulary
+from strata_vllm.formats.gguf.header import read_header
+from strata_vllm.formats.gguf.metadata import Metadata
+from strata_vllm.formats.gguf.tokenizer import build_tokenizer, read_vocabulary
 from tests.support import llama_cpp
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")

@@ -12,14 +12,15 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from strata_kernels.ggml import dequantize, quantize
-from strata_kernels.quant_types import BY_NAME
+from strata_kernels.quants.ggml import dequantize, quantize
+from strata_kernels.quants.types import BY_NAME
 from strata_vllm.errors import StrataError
-from strata_vllm.gguf import FileTensor, open_gguf
-from strata_vllm.gguf.draft import open_draft
-from strata_vllm.gguf.shards import hold_shards
-from strata_vllm.gguf.weights import read_bytes
-from strata_vllm.loading.floats import FLOAT_TYPES, read_as
+from strata_vllm.formats.gguf.header import FileTensor
+from strata_vllm.formats.gguf.shards import hold_shards
+from strata_vllm.formats.gguf.weights import read_bytes
+from strata_vllm.layers.floats import FLOAT_TYPES, read_as
+from strata_vllm.models.common.gguf_draft import open_draft
+from strata_vllm.models.common.gguf_model import open_gguf
 from tests.gguf.editing import Kind, draft
 from tests.support import llama_cpp
 from tests.support.tiny_models import ARCHITECTURES, as_q8_0, converter_job, tiny_drafted, tiny_model

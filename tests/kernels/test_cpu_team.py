@@ -7,12 +7,13 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.metrics import wait_until
-from strata_kernels import dot_products, ggml
-from strata_kernels.cpu_team import CpuTeam
-from strata_kernels.quant_types import BY_NAME
+from benchmarks.harness.metrics import wait_until
+from strata_kernels.host import dot_products
+from strata_kernels.host.cpu_team import CpuTeam
+from strata_kernels.quants import ggml
+from strata_kernels.quants.types import BY_NAME
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.memory.host import HostMemory
 from tests.support.blocks import every_type, random_blocks, relative_error
 from tests.support.experts import expected_output, random_layer, random_step
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from strata_kernels import dense, ggml
-from strata_kernels.quant_types import BY_NAME
+from strata_kernels.matmul import dense
+from strata_kernels.quants import ggml
+from strata_kernels.quants.types import BY_NAME
 from tests.support.blocks import awkward_width, every_type, random_blocks, relative_error
 
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from strata_kernels import grouping, reference
-from strata_kernels.experts import ExpertPass, ExpertShape
-from strata_kernels.quant_types import BY_NAME
+from strata_kernels import reference
+from strata_kernels.experts import grouping
+from strata_kernels.experts.compute import ExpertPass, ExpertShape
+from strata_kernels.quants.types import BY_NAME
 from tests.support.blocks import every_type, random_blocks, relative_error
 
 
@@ -41,7 +42,7 @@ def activations(num_tokens, experts, dtype=torch.bfloat16):
 @every_type
 def test_decode_kernels_match_ggmls_weights(qtype, device, monkeypatch):
     if device.type == "cpu":  # one program a matrix
-        monkeypatch.setattr("strata_kernels.experts.matvec_tiling", wide_tiling)
+        monkeypatch.setattr("strata_kernels.experts.compute.matvec_tiling", wide_tiling)
     experts = of_one_type(qtype, 2, device)
     x, ids = activations(1, experts), torch.tensor([[1, 0]], dtype=torch.int32)
     work = experts.start(x, ids)
@@ -79,7 +80,7 @@ def test_a_window_computes_every_pair_of_its_lane_and_no_other(num_tokens, types
 @every_type
 @pytest.mark.parametrize("sm_shared_kib", [0, 100])
 def test_a_window_matches_ggmls_weights_staged_or_not(qtype, sm_shared_kib, device, monkeypatch):
-    monkeypatch.setattr("strata_kernels.dense.shared_bytes_per_sm", lambda _: sm_shared_kib << 10)
+    monkeypatch.setattr("strata_kernels.matmul.dense.shared_bytes_per_sm", lambda _: sm_shared_kib << 10)
     experts = of_one_type(qtype, 2, device)
     x, ids = activations(3, experts), torch.tensor([[1, 0]] * 3, dtype=torch.int32)
     work = experts.start(x, ids)
@@ -90,7 +91,7 @@ def test_a_window_matches_ggmls_weights_staged_or_not(qtype, sm_shared_kib, devi
 
 
 def wide_tiling(qtype, num_columns):
-    from strata_kernels.dense import matvec_tiling
+    from strata_kernels.matmul.dense import matvec_tiling
 
     return matvec_tiling(qtype, num_columns)._replace(rows=256)
 
@@ -99,7 +100,7 @@ def wide_tiling(qtype, num_columns):
 @pytest.mark.parametrize("pairs_per_tile", [32, pytest.param(128, marks=pytest.mark.gpu)])
 def test_prefill_kernels_match_ggmls_weights(qtype, pairs_per_tile, device, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr("strata_kernels.experts.matmul_tiling", whole_tiling)
+        monkeypatch.setattr("strata_kernels.experts.compute.matmul_tiling", whole_tiling)
     experts = of_one_type(qtype, 2, device)
     num_tokens = 3 if device.type == "cpu" else 150
     x, ids = activations(num_tokens, experts), torch.ones(num_tokens, 1, dtype=torch.int32)
@@ -111,7 +112,7 @@ def test_prefill_kernels_match_ggmls_weights(qtype, pairs_per_tile, device, monk
 
 
 def whole_tiling(qtypes, num_columns, pairs_per_tile):
-    from strata_kernels.dense import Tiling
+    from strata_kernels.matmul.dense import Tiling
 
     return Tiling(rows=256, units=num_columns // 32, warps=4)
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.metrics import wait_until
-from strata_kernels.row_reader import RowReader
+from benchmarks.harness.metrics import wait_until
+from strata_kernels.host.row_reader import RowReader
 
 OFFSET, ROWS, ROW_BYTES = 37, 500, 90
 

@@ -7,9 +7,9 @@ import torch
 from vllm.models.qwen4_exp.nvidia.ngram_embedding import Qwen4ExpNGramEmbedding as Stock
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from strata_vllm.gguf import open_gguf
-from strata_vllm.loading import ngram_read_ahead
-from strata_vllm.loading.ngram_read_ahead import NgramHash, NgramReadAhead
+from strata_vllm.layers import ngram_read_ahead
+from strata_vllm.layers.ngram_read_ahead import NgramHash, NgramReadAhead
+from strata_vllm.models.common.gguf_model import open_gguf
 from tests.support.tiny_models import tiny_model
 
 

@@ -3,15 +3,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from strata_kernels.cpu_team import CpuTeam
-from strata_vllm.checkpoint import open_checkpoint
-from strata_vllm.checkpoint.draft import with_draft
+from strata_kernels.host.cpu_team import CpuTeam
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.loading.routed_experts import TieredExpertsMethod
-from strata_vllm.loading.weights import ModelWeights
-from strata_vllm.memory.host import HostMemory
+from strata_vllm.launch.finding.draft import with_draft
+from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.layers.routed_experts import TieredExpertsMethod
+from strata_vllm.layers.weights import ModelWeights
 from tests.gguf.editing import draft
 from tests.support.experts import expected_output, random_step
 from tests.support.tiny_models import tiny_drafted

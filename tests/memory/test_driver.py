@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from strata_placement.sizes import MIB
-from strata_vllm.memory import driver as driver_module
-from strata_vllm.memory.pages import PagedRange
+from strata_vllm.device import driver as driver_module
+from strata_vllm.device.pages import PagedRange
 
 PAGE, NOT_READY, UNKNOWN = 2 * MIB, 600, 999
 

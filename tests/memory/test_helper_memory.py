@@ -5,21 +5,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from strata_kernels.experts import ExpertShape
-from strata_kernels.quant_types import F16
+from strata_kernels.experts.compute import ExpertShape
+from strata_kernels.quants.types import F16
 from strata_placement.ledger import SLACK_BYTES, PromptCost
 from strata_placement.sizes import GIB, MIB
+from strata_vllm.device.gauge import Gauge
+from strata_vllm.device.host_memory import HostMemory
+from strata_vllm.engine.helper_cards import HelperCards, sizes_for
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.experts.pools import PAGE_BYTES
 from strata_vllm.experts.store import ExpertStore
-from strata_vllm.helping.cards import HelperCards, sizes_for
-from strata_vllm.memory.gauge import Gauge
-from strata_vllm.memory.host import HostMemory
 from strata_vllm.memory.manager import VramManager
-from strata_vllm.options.assignment import AssignedCard
+from strata_vllm.spec.launch import AssignedCard
 from tests.support.host_driver import HostDriver, PretendCard
 
 CONTEXT, RESERVE, STAGE_CAP, HELPER_CAP = 400 * MIB, 100 * MIB, 900 * MIB, 400 * MIB

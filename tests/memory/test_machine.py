@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from strata_vllm.memory import machine
+from strata_vllm.device import machine
 
 VERSION_2 = {
     "own": "0::/outer/inner\n",

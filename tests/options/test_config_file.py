@@ -9,8 +9,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from strata_patches import config_flag
 from strata_vllm.errors import StrataError
-from strata_vllm.options import config_file, flags
-from strata_vllm.options.settings import Settings
+from strata_vllm.launch import config_file, flags
+from strata_vllm.launch.settings import Settings
 
 
 @pytest.fixture(scope="module")

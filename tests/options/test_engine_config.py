@@ -14,8 +14,8 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from strata_patches import hidden_packages
 from strata_placement.sizes import GIB
-from strata_vllm.memory.cards import Card
-from strata_vllm.options import fit, hooks
+from strata_vllm.device.cards import Card
+from strata_vllm.launch import fit, hooks
 from tests.support.serving import ROOT
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
@@ -39,7 +39,7 @@ def full_size(tmp_path_factory):
     command = [
         sys.executable,
         "-m",
-        "benchmarks.make_pack",
+        "benchmarks.pack.make",
         path,
         "--pack",
         "iq3_s",

@@ -11,13 +11,13 @@ from benchmarks.pack.spec import PackSpec
 from benchmarks.pack.writer import write_pack
 from strata_placement.rig import Gpu, Host, Rig
 from strata_placement.sizes import GIB, MIB
-from strata_vllm.checkpoint.repository import Repository
+from strata_vllm.device import machine
+from strata_vllm.device.cards import Card
 from strata_vllm.errors import StrataError
-from strata_vllm.memory import machine
-from strata_vllm.memory.cards import Card
-from strata_vllm.options import drafting, planning
-from strata_vllm.options.model import open_model
-from strata_vllm.options.settings import Settings
+from strata_vllm.formats.hub import Repository
+from strata_vllm.launch import drafting, planning
+from strata_vllm.launch.model import open_model
+from strata_vllm.launch.settings import Settings
 from tests.support.mock_hub import MockHub
 from tests.support.tiny_models import tiny_model
 
@@ -49,7 +49,7 @@ def prepare(pack, tmp_path, monkeypatch):
     def prepare(model, sizes=(24,), capability=(8, 9), ram=96, **given):
         gpus = [Gpu("RTX", gib << 10, capability, 128, 2.5, 1000, 25, uuid=f"GPU-{i}") for i, gib in enumerate(sizes)]
         cards = [Card(i, gpu.uuid, gpu.name, capability, gpu.vram_mib * MIB) for i, gpu in enumerate(gpus)]
-        monkeypatch.setattr("strata_vllm.memory.cards.list_cards", lambda: cards)
+        monkeypatch.setattr("strata_vllm.device.cards.list_cards", lambda: cards)
         monkeypatch.setattr(machine, "available_ram", lambda: ram * GIB)
         monkeypatch.setattr(planning, "probe_rig_apart", lambda *_: Rig(Host(ram, 16, 60, 3), tuple(gpus)))
         args, settings = EngineArgs(**given), Settings.parse({"state_dir": tmp_path / "state"})

@@ -11,12 +11,12 @@ from benchmarks.pack.spec import PackSpec
 from benchmarks.pack.writer import write_pack
 from strata_placement.rig import Gpu, Host, Rig
 from strata_placement.sizes import GIB, MIB
+from strata_vllm.device import cards, machine
+from strata_vllm.engine.executor import StageExecutor
 from strata_vllm.errors import StrataError
-from strata_vllm.memory import cards, machine
-from strata_vllm.options import engine_config, hooks, planning
-from strata_vllm.options.assignment import read_assignments
-from strata_vllm.probing.apart import probe_rig_apart
-from strata_vllm.stages.executor import StageExecutor
+from strata_vllm.launch import engine_config, hooks, planning
+from strata_vllm.launch.probing.apart import probe_rig_apart
+from strata_vllm.spec.launch import read_assignments
 
 GPUS = (
     Gpu("RTX 4090", 24564, (8, 9), 128, 2.52, 1008, 25, uuid="GPU-aa"),

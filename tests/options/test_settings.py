@@ -4,8 +4,8 @@ import pytest
 
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.errors import StrataError
-from strata_vllm.options import request, version
-from strata_vllm.options.settings import GpuChoice, Settings
+from strata_vllm.launch import request, version
+from strata_vllm.launch.settings import GpuChoice, Settings
 
 
 def test_defaults(monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from strata_vllm.errors import StrataError
-from strata_vllm.options.unsupported import _ARGUMENTS, refuse_unsupported
+from strata_vllm.launch.unsupported import _ARGUMENTS, refuse_unsupported
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models
 from transformers import TokenizersBackend
 from vllm.renderers import base
 
-from benchmarks.metrics import wait_until
+from benchmarks.harness.metrics import wait_until
 from strata_patches import tokenizer_copies
 
 

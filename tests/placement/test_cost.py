@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.sample_rigs import GPUS, H200, RUNS, named_rig
+from benchmarks.planning.sample_rigs import GPUS, H200, RUNS, named_rig
 from strata_placement.cost import routing
 from strata_placement.ledger import PromptCost, conversation_limit, room_for
 from strata_placement.sizes import GIB, MIB, parse_size

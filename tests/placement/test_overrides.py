@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.sample_rigs import GPUS, H200, named_rig
+from benchmarks.planning.sample_rigs import GPUS, H200, named_rig
 from strata_placement.errors import PlanError
 from strata_placement.options import WORKLOADS, GpuChoice, PlanOptions
 from strata_placement.overrides import parse_options

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from benchmarks.sample_rigs import GPUS, random_rig
+from benchmarks.planning.sample_rigs import GPUS, random_rig
 from strata_placement.errors import PlanError
 from tests.support.planning import check_sound, choices, flash_next, plan_for, request_seconds
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.sample_rigs import PACK_OF, RIGS, named_rig
+from benchmarks.planning.sample_rigs import PACK_OF, RIGS, named_rig
 from strata_placement.errors import PlanError
 from strata_placement.rig_file import format_rig, parse_rig, read_rig
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.sample_rigs import GPUS, PACK_OF, named_rig
+from benchmarks.planning.sample_rigs import GPUS, PACK_OF, named_rig
 from strata_placement.errors import PlanError
 from strata_placement.rig import Host, Rig
 from strata_placement.sizes import GIB, MIB

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.sample_rigs import GPUS, H200, named_rig
+from benchmarks.planning.sample_rigs import GPUS, H200, named_rig
 from strata_placement.options import PlanOptions
 from strata_placement.planner import make_plan
 from strata_placement.rig import Rig

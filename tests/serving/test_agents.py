@@ -14,8 +14,8 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.client_checks.common import PIXEL
-from benchmarks.server import Server, vllm_command
+from benchmarks.clients.common import PIXEL
+from benchmarks.harness.server import Server, vllm_command
 from tests.support import scripted
 from tests.support.scripted import dictate
 from tests.support.serving import ROOT

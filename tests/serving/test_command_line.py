@@ -8,8 +8,8 @@ from pathlib import Path
 
 import openai
 
-from benchmarks.endpoint import Completion
-from benchmarks.server import launch
+from benchmarks.harness.endpoint import Completion
+from benchmarks.harness.server import launch
 from tests.support.serving import TOLERANCE, worst_difference
 from tests.support.tiny_models import tiny_model
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.metrics import wait_until
+from benchmarks.harness.metrics import wait_until
 from strata_vllm.conversations.entries import FOLDER, HEADER_BYTES, end_of
 from strata_vllm.conversations.space import Space
 from tests.support.conversations import error_with_wrong_state, forget_in_memory, long_cases, saving, spans_in

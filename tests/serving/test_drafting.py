@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from benchmarks.metrics import metric, wait_until
+from benchmarks.harness.metrics import metric, wait_until
 from tests.support.serving import check_answers, serving
 from tests.support.tiny_drafts import CYCLE
 from tests.support.tiny_models import tiny_drafted, tiny_model

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-from benchmarks.endpoint import EndpointError
-from benchmarks.server import launch, vllm_command
+from benchmarks.harness.endpoint import EndpointError
+from benchmarks.harness.server import launch, vllm_command
 from tests.support.serving import ROOT, serving
 from tests.support.tiny_models import tiny_model
 

@@ -8,8 +8,8 @@ import httpx
 import pytest
 import torch
 
-from benchmarks.endpoint import EndpointError
-from benchmarks.metrics import metric, wait_until
+from benchmarks.harness.endpoint import EndpointError
+from benchmarks.harness.metrics import metric, wait_until
 from tests.support.serving import check_answers, serving
 from tests.support.tiny_models import tiny_model
 
@@ -86,7 +86,7 @@ def test_a_request_that_never_fits_ends_with_an_error(rig):
 
 def test_the_cache_gives_way_to_another_program_and_returns(rig):
     if HAS_GPU:
-        pytest.skip("it would starve the other tests' servers; benchmarks.pressure does this on a card")
+        pytest.skip("it would starve the other tests' servers; benchmarks.reliability.pressure does this on a card")
     wait_until(lambda: metric(rig.server.url, "strata_cache_slots") > 0)
     slots = metric(rig.server.url, "strata_cache_slots")
 

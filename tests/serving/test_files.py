@@ -12,8 +12,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.endpoint import EndpointError
-from benchmarks.metrics import metric, wait_until
+from benchmarks.harness.endpoint import EndpointError
+from benchmarks.harness.metrics import metric, wait_until
 from tests.gguf.editing import draft
 from tests.support.serving import TOLERANCE, check_answers, serving
 from tests.support.tiny_models import tiny_drafted, tiny_model

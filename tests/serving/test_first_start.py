@@ -30,7 +30,7 @@ if __name__ == "__main__":
 def flash_next(tmp_path_factory):
     path = tmp_path_factory.mktemp("pack") / "sparse.gguf"
     flags = "--pack", "iq3_s", "--header-only", "--vocab", "4096", "--layers", "4"
-    subprocess.run([sys.executable, "-m", "benchmarks.make_pack", path, *flags], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.pack.make", path, *flags], cwd=ROOT, check=True)
     return path
 
 

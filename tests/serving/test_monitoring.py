@@ -16,8 +16,8 @@ import pytest
 import torch
 import yaml
 
-from benchmarks.metrics import wait_until
-from strata_vllm.monitoring import families
+from benchmarks.harness.metrics import wait_until
+from strata_vllm.spec import metrics as families
 from tests.support.serving import ROOT, serving
 from tests.support.tiny_models import tiny_model
 
@@ -216,7 +216,8 @@ def test_the_registry_for_several_api_servers_has_the_families(tmp_path):
     script = """
 from prometheus_client import REGISTRY
 from vllm.v1.metrics.prometheus import get_prometheus_registry
-from strata_vllm.monitoring import exposition, families
+from strata_vllm.monitoring import exposition
+from strata_vllm.spec import metrics as families
 
 exposition.share_with_workers()
 exposition.publish([families.SLOTS.sample(7, gpu="3")])

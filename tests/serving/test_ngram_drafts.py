@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks.metrics import metric, wait_until
+from benchmarks.harness.metrics import metric, wait_until
 from tests.support.serving import TOLERANCE, serving, worst_difference
 from tests.support.tiny_models import tiny_model
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.endpoint import EndpointError
-from benchmarks.metrics import metric, scrape, wait_until
+from benchmarks.harness.endpoint import EndpointError
+from benchmarks.harness.metrics import metric, scrape, wait_until
 from strata_vllm.experts.profile import read_profile
 from tests.support.serving import check_answers, serving
 from tests.support.tiny_drafts import CYCLE

@@ -1,6 +1,6 @@
 """Layers of a real size on a real card, with a host that is late or that pins little.
 
-STRATA_TEST_PACK may name a pack that `benchmarks.make_pack --layers 4` has already written.
+STRATA_TEST_PACK may name a pack that `benchmarks.pack.make --layers 4` has already written.
 """
 
 import os
@@ -25,7 +25,7 @@ PROMPTS = [random.Random(length).choices(range(100, 900), k=length) for length i
 def serve(tmp_path_factory):
     if not (pack := os.environ.get("STRATA_TEST_PACK")):
         pack = tmp_path_factory.mktemp("pack") / "pack.gguf"
-        subprocess.run([sys.executable, "-m", "benchmarks.make_pack", pack, "--layers", "4"], cwd=ROOT, check=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.pack.make", pack, "--layers", "4"], cwd=ROOT, check=True)
 
     @contextmanager
     def start(worker):

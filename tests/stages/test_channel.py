@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from benchmarks.metrics import wait_until
+from benchmarks.harness.metrics import wait_until
 from strata_placement.ledger import Funds
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
-from strata_vllm.memory.host import HostMemory
 from strata_vllm.stages import channel
 from strata_vllm.stages.channel import Note, Receiver, Sender
 from tests.support.host_driver import driver_for

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from strata_placement.sizes import GIB, MIB
-from strata_vllm.memory.cards import Card
-from strata_vllm.options.assigning import share_ram, share_threads
-from strata_vllm.options.assignment import AssignedCard, Assignment
+from strata_vllm.device.cards import Card
+from strata_vllm.engine.executor import StageExecutor, block_shares
+from strata_vllm.launch.assigning import share_ram, share_threads
+from strata_vllm.spec.launch import AssignedCard, Assignment
 from strata_vllm.stages import peers
-from strata_vllm.stages.executor import StageExecutor, block_shares
 from strata_vllm.stages.gauge import StageGauge
 from strata_vllm.stages.pooled_uses import PooledUses
 from tests.support.host_driver import HostDriver, PretendCard

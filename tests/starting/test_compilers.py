@@ -5,15 +5,16 @@ import sys
 
 import pytest
 
-from strata_vllm.starting.compilers import Batch
+from strata_vllm.engine.warmup.compilers import Batch
 from tests.support.serving import ROOT
 
 REHEARSE = """
 import json, os, sys, torch, triton
 from triton.compiler import ASTSource, CompiledKernel
-from strata_kernels import dense, quant_types
+from strata_kernels.matmul import dense
+from strata_kernels.quants import types as quant_types
 from strata_patches import kernel_keys
-from strata_vllm.starting.compilers import Compilers
+from strata_vllm.engine.warmup.compilers import Compilers
 from tests.support.cross_compile import AbsentCard
 
 triton.runtime.driver.set_active(AbsentCard(86))
@@ -67,5 +68,5 @@ def test_each_job_runs_once_in_a_fork_whatever_the_others_do(tmp_path):
 
 
 def test_a_fork_that_hangs_is_given_up_on(monkeypatch):
-    monkeypatch.setattr("strata_vllm.starting.compilers.PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("strata_vllm.engine.warmup.compilers.PATIENCE_SECONDS", 0.05)
     assert list(Batch([lambda: os.read(os.pipe()[0], 1)], num_forks=1).wait()) == []

@@ -3,9 +3,9 @@ import socket
 
 import pytest
 
-from strata_vllm.cpu.selection import START_METHOD
-from strata_vllm.starting import server
-from strata_vllm.starting.announcement import url_of
+from strata_vllm.launch import forking as server
+from strata_vllm.launch.announcement import url_of
+from strata_vllm.launch.platform import START_METHOD
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from strata_vllm.starting.unlike_layers import skipping_repeats
+from strata_vllm.engine.warmup.unlike_layers import skipping_repeats
 
 
 class Layer(nn.Module):

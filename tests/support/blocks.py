@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from strata_kernels import ggml, quant_types
+from strata_kernels.quants import ggml
+from strata_kernels.quants import types as quant_types
 
 every_type = pytest.mark.parametrize("qtype", quant_types.ALL, ids=lambda qtype: qtype.name)
 

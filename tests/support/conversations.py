@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks.conversations import finish_saves, restored_tokens
-from benchmarks.metrics import metric
+from benchmarks.harness.metrics import metric
+from benchmarks.speed.conversations import finish_saves, restored_tokens
 from strata_vllm.conversations.entries import FOLDER, HEADER_BYTES, end_of
 from tests.support.serving import check_answers, serving
 from tests.support.tiny_models import NUM_LOGPROBS, NUM_PLAIN_TOKENS

@@ -13,14 +13,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from strata_kernels import dense, fetch, grouping, lookup, mailbox, quant_types, stopwatch
 from strata_kernels.accept_drafts import accept_drafts
-from strata_kernels.experts import ExpertPass, ExpertShape
-from strata_kernels.helping import dealing, fills, parcels
-from strata_kernels.helping.half_range import RescaledPass
-from strata_kernels.helping.tables import HelperLayer
-from strata_kernels.row_desk import RowDesk
-from strata_kernels.row_reader import RowReader
+from strata_kernels.cache import fetch, lookup
+from strata_kernels.experts import grouping
+from strata_kernels.experts.compute import ExpertPass, ExpertShape
+from strata_kernels.helper import dealing, fills
+from strata_kernels.helper import dispatch as parcels
+from strata_kernels.helper.half_range import RescaledPass
+from strata_kernels.helper.tables import HelperLayer
+from strata_kernels.host import mailbox, stopwatch
+from strata_kernels.host.row_reader import RowReader
+from strata_kernels.host.row_requests import RowDesk
+from strata_kernels.matmul import dense
+from strata_kernels.quants import types as quant_types
 
 HIDDEN, EXPERTS, TOP_K = 2560, 512, 10
 SM_SHARED_KIB = {75: 64, 80: 164, 86: 100, 89: 100, 90: 228, 120: 100}  # from CUDA's programming guide

@@ -3,9 +3,9 @@
 import torch
 from torch.nn.functional import silu
 
-from strata_kernels import ggml
-from strata_kernels.experts import ExpertShape
-from strata_kernels.quant_types import BY_NAME
+from strata_kernels.experts.compute import ExpertShape
+from strata_kernels.quants import ggml
+from strata_kernels.quants.types import BY_NAME
 from strata_vllm.experts.host import HostExperts
 from tests.support.blocks import random_blocks
 

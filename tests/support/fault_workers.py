@@ -53,7 +53,7 @@ class LateHost:
         lane = self.experts.lane
         stall_while(lane, lambda: not lane.late_part)
         # As in a graph, which a simulated card lacks.
-        with running_clock(), mock.patch("strata_kernels.mailbox.wait_on_host"):
+        with running_clock(), mock.patch("strata_kernels.host.mailbox.wait_on_host"):
             return super().execute_model(step)
 
 

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from strata_vllm.engine import helper_cards as cards
 from strata_vllm.engine.gpu_worker import GpuWorker
-from strata_vllm.helping import cards, speeds
+from strata_vllm.experts.lanes.helper import speeds
 from tests.support.helpers import speeds_of
 from tests.support.small_stage import keep_stage_small
 

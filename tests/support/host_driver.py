@@ -10,7 +10,7 @@ import os
 
 import torch
 
-from strata_vllm.memory.driver import Driver, PinningRefused
+from strata_vllm.device.driver import Driver, PinningRefused
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p

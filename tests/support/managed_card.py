@@ -2,17 +2,17 @@
 
 from types import SimpleNamespace
 
-from strata_kernels.experts import ExpertShape
-from strata_kernels.quant_types import F16
+from strata_kernels.experts.compute import ExpertShape
+from strata_kernels.quants.types import F16
 from strata_placement.ledger import PromptCost
 from strata_placement.sizes import GIB, MIB
+from strata_vllm.device.gauge import Gauge
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.experts.store import ExpertStore
 from strata_vllm.memory import manager
-from strata_vllm.memory.gauge import Gauge
-from strata_vllm.memory.host import HostMemory
 from strata_vllm.memory.kv_pages import KvPages
 from tests.support.host_driver import HostDriver, PretendCard
 

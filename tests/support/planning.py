@@ -4,7 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-from benchmarks.sample_rigs import read_model, write_headers
+from benchmarks.planning.sample_rigs import read_model, write_headers
 from strata_placement.errors import PlanError
 from strata_placement.overrides import parse_options
 from strata_placement.planner import make_plan

@@ -4,8 +4,8 @@ import uuid
 
 import pynvml
 
-from strata_vllm.memory import cards
-from strata_vllm.probing import host_speeds, link
+from strata_vllm.device import cards
+from strata_vllm.launch.probing import host_speeds, link
 
 CARDS = [
     cards.Card(0, f"GPU-{uuid.UUID(int=1)}", "NVIDIA GeForce RTX 2080 Ti", (7, 5), 11264 << 20),
@@ -64,7 +64,7 @@ def pretend_cards(monkeypatch, tmp_path):
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", answer)
     monkeypatch.setattr(cards, "list_cards", lambda: CARDS)
     monkeypatch.setattr(cards.Card, "free_bytes", lambda card: card.total_bytes - (400 << 20))
-    monkeypatch.setattr("strata_vllm.probing.cuda.open_driver", lambda: cuda)
+    monkeypatch.setattr("strata_vllm.launch.probing.cuda.open_driver", lambda: cuda)
     monkeypatch.setattr(link, "time", cuda)
     monkeypatch.setattr(host_speeds, "RAM_BYTES", 16 << 20)
     monkeypatch.setattr(host_speeds, "DISK_READS", 2)

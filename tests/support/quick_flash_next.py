@@ -6,7 +6,7 @@ They keep no state between tokens, and interpreting them takes most of the time 
 import torch
 from vllm.models.qwen4_exp.nvidia import hyperconnection
 
-from strata_vllm.cpu.worker import CpuWorker
+from strata_vllm.device.cpu.worker import CpuWorker
 
 
 def _by_stream(values, count):

@@ -10,7 +10,7 @@ from strata_vllm.errors import StrataError
 if torch.cuda.is_available():
     from strata_vllm.engine.gpu_worker import GpuWorker as Base
 else:
-    from strata_vllm.cpu.worker import CpuWorker as Base
+    from strata_vllm.device.cpu.worker import CpuWorker as Base
 
 REASON = "The test refuses. Do something else."
 

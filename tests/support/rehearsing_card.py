@@ -8,8 +8,8 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 
 from strata_patches.replace import swapped
-from strata_vllm.engine import warmup
-from strata_vllm.starting.compilers import Compilers
+from strata_vllm.engine.warmup import prompts as warmup
+from strata_vllm.engine.warmup.compilers import Compilers
 
 _rehearsing, _empty = Compilers.rehearsing, torch.empty
 

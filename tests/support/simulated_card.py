@@ -1,11 +1,12 @@
 """The GPU worker's memory handling and tiers on a pretended card: interpreted kernels, and the system's own pages."""
 
-from strata_vllm.cpu.worker import PatchedCpuWorker  # isort: skip
+from strata_vllm.device.cpu.worker import PatchedCpuWorker  # isort: skip
 
-from strata_kernels import experts
-from strata_kernels.dense import Tiling
-from strata_vllm.engine import elastic_worker, warmup
+from strata_kernels.experts import compute as experts
+from strata_kernels.matmul.dense import Tiling
+from strata_vllm.engine import elastic_worker
 from strata_vllm.engine.elastic_worker import ElasticWorker
+from strata_vllm.engine.warmup import prompts as warmup
 from strata_vllm.experts import store
 from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.monitoring import monitor

@@ -4,9 +4,9 @@ from tests.support.simulated_card import SimulatedWorker  # isort: skip
 
 from dataclasses import replace
 
-from strata_vllm.engine import warmup
-from strata_vllm.helping import cards
-from strata_vllm.options.assignment import AssignedCard
+from strata_vllm.engine import helper_cards as cards
+from strata_vllm.engine.warmup import prompts as warmup
+from strata_vllm.spec.launch import AssignedCard
 from tests.support.fault_workers import CrowdedCard, faults
 from tests.support.helpers import speeds_of
 from tests.support.host_driver import HostDriver, PretendCard

@@ -11,8 +11,8 @@ from unittest import mock
 
 import triton.language as tl
 
-from strata_kernels import mailbox
-from strata_kernels.formats.bits import INTERPRETED
+from strata_kernels.host import mailbox
+from strata_kernels.quants.bits import INTERPRETED
 
 _libc = ctypes.CDLL(None)
 _STOP, _GO = signal.SIGRTMIN + 1, signal.SIGRTMIN + 2

@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from strata_vllm.cpu.selection import use_cpu
 from strata_vllm.errors import StrataError
+from strata_vllm.launch.platform import use_cpu
 
 
 def try_each(folder, results):
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     use_cpu()  # before vLLM's layers are imported
     from vllm import LLM
 
-    from strata_vllm.loading.safetensors_loader import SafetensorsLoader
+    from strata_vllm.layers.safetensors_loader import SafetensorsLoader
 
     context, found = multiprocessing.get_context("fork"), {}
     with tempfile.TemporaryDirectory() as state:

@@ -10,7 +10,7 @@ from strata_placement.sizes import format_size
 from strata_vllm.conversations.entries import DESCRIPTION, FOLDER, end_of
 from strata_vllm.conversations.space import Held, Space
 from strata_vllm.errors import StrataError
-from strata_vllm.options.settings import Settings
+from strata_vllm.launch.settings import Settings
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

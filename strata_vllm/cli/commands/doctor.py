@@ -8,9 +8,9 @@ from pathlib import Path
 
 from strata_placement.overrides import or_auto
 from strata_placement.sizes import MIB, parse_size
-from strata_vllm.checks import Finding
 from strata_vllm.errors import StrataError
-from strata_vllm.options.settings import Settings
+from strata_vllm.launch.checks.finding import Finding
+from strata_vllm.launch.settings import Settings
 
 _INDENT = " " * 16
 
@@ -42,8 +42,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _examine(state_dir: Path, pin_bytes: int | None) -> Iterator[Finding]:
-    from strata_vllm.checks import gpus, host, software
-    from strata_vllm.options.host_budgets import spare_ram
+    from strata_vllm.launch.checks import gpus, host, software
+    from strata_vllm.launch.host_budgets import spare_ram
 
     yield software.check_vllm()
     yield software.check_driver()

@@ -12,7 +12,7 @@ from strata_placement.options import MOST_DRAFT_TOKENS, PlanOptions
 from strata_placement.overrides import parse_options
 from strata_placement.rig_file import read_rig
 from strata_vllm.errors import StrataError
-from strata_vllm.options.settings import Settings
+from strata_vllm.launch.settings import Settings
 
 _FLAGS = {
     "--strata-gpus": ("GPU[:CAP],...", "The cards that may be used, by index or UUID. Without this, all."),
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     from strata_placement.planner import make_plan
     from strata_placement.report.as_json import plan_as_json
     from strata_placement.report.table import format_plan
-    from strata_vllm.probing.rig import among_visible, disk_folder, probe_rig, with_model_in_ram
+    from strata_vllm.launch.probing.rig import among_visible, disk_folder, probe_rig, with_model_in_ram
 
     options = parse_options({name: getattr(args, name) for name in map(_option_name, _FLAGS)})
     settings = Settings.parse({"state_dir": args.strata_state_dir})
@@ -85,10 +85,10 @@ def _parse_overrides(text: str | None) -> Any:
 
 def _read_model(name: str, options: PlanOptions, overrides: Any = None) -> tuple[Model, set[Path]]:
     """With its GGUF files, if they are on this machine."""
-    from strata_vllm.checkpoint.draft import with_draft
-    from strata_vllm.checkpoint.layer_sizes import describe_model
-    from strata_vllm.checkpoint.locate import previewing
-    from strata_vllm.checkpoint.overriding import with_overrides
+    from strata_vllm.launch.finding.draft import with_draft
+    from strata_vllm.launch.finding.locate import previewing
+    from strata_vllm.models.common.layer_sizes import describe_model
+    from strata_vllm.models.common.overriding import with_overrides
 
     mtp = options.mtp if options.draft_tokens != 0 else "off"
     with previewing(name, mtp) as preview:

@@ -17,6 +17,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from strata_vllm.probing.rig import probe_rig
+    from strata_vllm.launch.probing.rig import probe_rig
 
     print(format_rig(probe_rig(args.disk.expanduser())), end="")

@@ -1,0 +1,1 @@
+"""Whether a server's logprobs and perplexity are llama.cpp's."""

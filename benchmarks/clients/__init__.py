@@ -1,0 +1,1 @@
+"""Checks with the `openai` and `anthropic` packages."""

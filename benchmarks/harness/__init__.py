@@ -1,0 +1,1 @@
+"""Starting a server, sending it requests, and reading its metrics."""

@@ -1,0 +1,141 @@
+"""The requests that speed is measured on, and the check of their replies."""
+
+import argparse
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from benchmarks.harness.endpoint import TimedCompletion
+from benchmarks.pack.metadata import spell_words
+from benchmarks.pack.spec import PackSpec
+from strata_vllm.formats.gguf.tokenizer import build_tokenizer
+from strata_vllm.models.common.gguf_model import open_gguf
+
+FIRST_WORD = 96  # lower ids are single characters
+PROMPT, REPLY, REPEATS = 256, 512, 3
+BATCH, BATCH_REPLY = 8, 256
+PREFILL = 8192
+
+Prompt = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Workload:
+    warm_up: Prompt
+    singles: list[Prompt]
+    long: Prompt
+    batch: list[Prompt]
+    contexts: list[Prompt]
+    reply_tokens: int
+    walks: bool  # as a synthetic pack's replies must
+
+    def find_fault(self, prompt: Prompt, reply: TimedCompletion, length: int) -> str | None:
+        """Say why a reply's speed does not count, if it does not."""
+        if reply.cached_tokens > len(prompt) // 10:
+            return f"prompt from id {prompt[0]}: {reply.cached_tokens} of its tokens came from the server's cache"
+        if len(reply.arrivals) != length:
+            return f"prompt from id {prompt[0]}: the reply has {len(reply.arrivals)} tokens, not {length}"
+        if not self.walks:
+            return None
+        if reply.tokens:
+            return find_misstep(prompt, reply.tokens, length)
+        expected = spell_words(prompt[-1] + 1 + length - FIRST_WORD)[-length:]
+        for step, (word, right) in enumerate(itertools.zip_longest(reply.text.split(), expected)):
+            if word != right:
+                return f"prompt from id {prompt[0]}: word {step} of the reply is {word!r:.40}, not {right!r}"
+        return None
+
+
+def find_misstep(prompt: Sequence[int], reply: Sequence[int], length: int) -> str | None:
+    """Say where `reply` fails to continue `prompt` for `length` tokens, if it does."""
+    for step, token in enumerate(reply):
+        if token != (expected := prompt[-1] + 1 + step):
+            return f"prompt from id {prompt[0]}: token {step} of the reply is {token}, not {expected}"
+    if len(reply) != length:
+        return f"prompt from id {prompt[0]}: the reply has {len(reply)} tokens, not {length}"
+    return None
+
+
+def fresh_prompts(shapes: Sequence[tuple[int, int]], vocab: int) -> list[range]:
+    """A prompt for each (prompt, reply) length, as far apart as they fit: near ids share their experts.
+
+    The vocabulary's upper half is left out, because it holds the wrong drafts and the EOS ids.
+    """
+    if (needed := FIRST_WORD + sum(map(sum, shapes))) > vocab // 2:
+        raise ValueError(f"the workload needs a vocabulary of {2 * needed}, or a shorter --prefill")
+    return _spread(shapes, range(FIRST_WORD, vocab // 2))
+
+
+def _spread(shapes: Sequence[tuple[int, int]], room: range) -> list[range]:
+    spans = [prompt + reply for prompt, reply in shapes]
+    gap = (len(room) - sum(spans)) // len(spans)
+    starts = itertools.accumulate((span + gap for span in spans[:-1]), initial=room.start)
+    return [range(start, start + prompt) for start, (prompt, _) in zip(starts, shapes, strict=True)]
+
+
+def make_workload(
+    vocab: int = PackSpec.vocab,
+    prefill: int = PREFILL,
+    reply: int = REPLY,
+    batched: bool = True,
+    contexts: Sequence[int] = (),
+    text: Sequence[int] | None = None,
+) -> Workload:
+    """Runs of a pack's ids, or else passages of `text`."""
+    shapes = [(PROMPT, reply)] * (1 + REPEATS) + [(prefill, 1)] + [(PROMPT, BATCH_REPLY)] * BATCH
+    shapes += [(PROMPT, reply)] * len(contexts)
+    if text is None:
+        ids: Sequence[int] = range(FIRST_WORD, vocab // 2)
+        ends = [prompt.stop - FIRST_WORD for prompt in fresh_prompts(shapes, vocab)]
+    elif len(text) < (needed := max([sum(map(sum, shapes)), *contexts])):
+        raise ValueError(f"the workload needs a text of {needed:,} tokens, and --text has {len(text):,}")
+    else:
+        ids, ends = text, [passage.stop for passage in _spread(shapes, range(len(text)))]
+    unused = iter(ends)
+
+    def take(length: int) -> Prompt:
+        """Only its end is fresh if it is longer than its shape: a long context has no room otherwise."""
+        end = next(unused)
+        return [ids[place % len(ids)] for place in range(end - length, end)]
+
+    return Workload(
+        warm_up=take(PROMPT),
+        singles=[take(PROMPT) for _ in range(REPEATS)],
+        long=take(prefill),
+        batch=[take(PROMPT) for _ in range(BATCH)] * batched,
+        contexts=[take(length) for length in contexts],
+        reply_tokens=reply,
+        walks=text is None,
+    )
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--vocab", type=int, default=PackSpec.vocab, help="the pack's; default: %(default)s")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="for a real model: take the prompts from this text")
+    parser.add_argument("--tokenizer", type=Path, metavar="MODEL", help="for --text: the model's GGUF file or folder")
+    parser.add_argument("--prefill", type=int, default=PREFILL, help="tokens of the long prompt; default: %(default)s")
+    parser.add_argument("--reply", type=int, default=REPLY, help="tokens of each single reply; default: %(default)s")
+    parser.add_argument("--no-batch", action="store_true", help="leave out the requests at once")
+    parser.add_argument(
+        "--context", type=int, nargs="+", default=[], metavar="N", help="also time decode after a prompt of N tokens"
+    )
+
+
+def from_flags(args: argparse.Namespace) -> Workload:
+    """Raises ValueError or OSError with the cause."""
+    if min([args.prefill, args.reply - 1, *args.context]) < 1:
+        raise ValueError("--prefill and --context are at least 1, and --reply at least 2")
+    if bool(args.text) != bool(args.tokenizer):
+        raise ValueError("--text and --tokenizer go together")
+    text = args.text and _open_tokenizer(args.tokenizer).encode(args.text.read_text("utf-8", "replace")).ids
+    return make_workload(args.vocab, args.prefill, args.reply, not args.no_batch, args.context, text)
+
+
+def _open_tokenizer(model: Path) -> Tokenizer:
+    """Not the servers' own: they differ a little, and each must get the same ids."""
+    if model.is_dir():
+        return Tokenizer.from_str((model / "tokenizer.json").read_text("utf-8"))
+    return build_tokenizer(open_gguf(model).vocabulary)

@@ -1,0 +1,1 @@
+"""Kernels and lanes, timed with no server."""

@@ -1,0 +1,99 @@
+"""Machines and full-size models to try the planner on."""
+
+import contextlib
+import io
+import random
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.pack.spec import PackSpec
+from benchmarks.pack.writer import write_pack
+from strata_placement.model import Model
+from strata_placement.rig import Gpu, Host, Rig
+from strata_placement.rig_file import read_rig
+from strata_vllm.launch.finding.draft import with_draft
+from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.models.common.layer_sizes import describe_model
+
+RIGS = Path(__file__).parents[1] / "rigs"
+# The pack that each rig's owner ran.
+PACK_OF = {
+    "fast-small-slow-big": "iq3_s",
+    "fast-small-turing-big": "iq3_s",
+    "big-and-small": "q4_k_xl",
+    "tight-pair": "q4_k_xl",
+    "noisy-link": "q4_k_xl",
+    "equal-pair": "q4_k_xl",
+    "strong-and-weak": "iq3_s",
+    "one-slow-link": "iq3_s",
+    "four-equal": "iq3_s",
+    "too-small": "q4_k_xl",
+}
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("GTX 1080 Ti", 11264, (6, 1), 28, 1.58, 484, 12.0),
+        Gpu("RTX 2080 Ti", 11264, (7, 5), 68, 1.55, 616, 12.0),
+        Gpu("RTX 3050", 6144, (8, 6), 18, 1.47, 168, 12.0),
+        Gpu("RTX 3060", 12288, (8, 6), 28, 1.78, 360, 26.0),
+        Gpu("RTX 3080", 10240, (8, 6), 68, 1.71, 760, 26.0),
+        Gpu("RTX 3090", 24576, (8, 6), 82, 1.7, 936, 26.0),
+        Gpu("RTX 4070", 12282, (8, 9), 46, 2.48, 504, 26.0),
+        Gpu("RTX 4080 SUPER", 16376, (8, 9), 80, 2.55, 736, 26.0),
+        Gpu("RTX 4090", 24564, (8, 9), 128, 2.52, 1008, 26.0),
+        Gpu("RTX 5060 Ti", 16311, (12, 0), 36, 2.57, 448, 26.0),
+        Gpu("RTX 5090", 32607, (12, 0), 170, 2.41, 1792, 52.0),
+    )
+}
+H200 = Rig(Host(128, 16, 109, 1.3), (Gpu("H200", 143771, (9, 0), 132, 1.98, 4800, 53.0),))
+
+
+class Run(NamedTuple):
+    """Measured on the H200, with no drafting."""
+
+    pack: str
+    cap: str
+    cpu_share: str
+    slots: int | None  # in a short chat
+    decode_tps: float | None = None
+    prefill_tps: float | None = None
+
+
+RUNS = (
+    Run("iq3_s", "12GiB", "0", 2889),
+    Run("iq3_s", "16GiB", "0", 4985),
+    Run("iq3_s", "24GiB", "0", 9179),
+    Run("iq3_s", "12GiB", "auto", None, 91.5, 7533),
+    Run("iq3_s", "24GiB", "auto", None, 120.5, 9176),
+    Run("q4_k_xl", "12GiB", "0", None, 46.9, 4213),
+    Run("q4_k_xl", "12GiB", "auto", None, 58.2, 4193),
+)
+
+
+def named_rig(name: str) -> Rig:
+    return read_rig(RIGS / f"{name}.toml")
+
+
+def random_rig(generator: random.Random, num_gpus: int) -> Rig:
+    """No two of its cards are quite equal."""
+    host = Host(
+        ram_gib=generator.choice([32, 64, 128, 256]),
+        cores=generator.choice([4, 8, 16, 32]),
+        ram_gbps=generator.uniform(30, 140),
+        disk_gbps=generator.uniform(0.5, 7),
+    )
+    gpus = generator.choices(list(GPUS.values()), k=num_gpus)
+    links = (generator.choice([1, 1, 0.5, 0.25, 0.06]) * generator.uniform(0.9, 1) for _ in gpus)
+    return Rig(host, tuple(replace(gpu, link_gbps=gpu.link_gbps * link) for gpu, link in zip(gpus, links, strict=True)))
+
+
+def write_headers(folder: Path, pack: str) -> Path:
+    """A sparse file of the real size."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        write_pack(path := folder / f"{pack}.gguf", PackSpec(pack), header_only=True)
+    return path
+
+
+def read_model(path: Path) -> Model:
+    return describe_model(with_draft(open_checkpoint(str(path)), "auto"))

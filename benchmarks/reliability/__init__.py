@@ -1,0 +1,1 @@
+"""Whether a server stays right and within its memory, under load and through faults."""

@@ -1,0 +1,1 @@
+"""The expert cache's look-up, and the fetch of its misses."""

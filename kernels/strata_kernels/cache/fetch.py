@@ -1,0 +1,49 @@
+"""Copying experts from pinned RAM to the device with a kernel, whose list of work can come from another kernel."""
+
+import torch
+import triton
+import triton.language as tl
+
+from strata_kernels.cache.lookup import LayerLookup
+
+NUM_PROGRAMS, PIECE_BYTES = 32, 8192  # half as much in flight already fills PCIe 5 x16
+
+
+@triton.jit
+def _fetch(
+    host: tl.tensor,
+    addresses: tl.tensor,
+    fetches: tl.tensor,
+    MATRIX_BYTES: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:
+    """Copy experts over the link in pieces of PIECE words, dealt in turn to a few long-running programs."""
+    GATE: tl.constexpr = (MATRIX_BYTES[0] // 4 + PIECE - 1) // PIECE
+    UP: tl.constexpr = GATE + (MATRIX_BYTES[1] // 4 + PIECE - 1) // PIECE
+    PIECES: tl.constexpr = UP + (MATRIX_BYTES[2] // 4 + PIECE - 1) // PIECE
+    work, end = tl.program_id(0), tl.load(fetches) * PIECES
+    while work < end:
+        piece = work % PIECES
+        matrix = (piece >= GATE).to(tl.int32) + (piece >= UP).to(tl.int32)
+        piece -= tl.where(matrix == 0, 0, tl.where(matrix == 1, GATE, UP))
+        size = tl.where(matrix == 0, MATRIX_BYTES[0], tl.where(matrix == 1, MATRIX_BYTES[1], MATRIX_BYTES[2]))
+        entry = matrix * EXPERTS + tl.load(fetches + 1 + work // PIECES)
+        source = tl.multiple_of(tl.load(host + entry).to(tl.pointer_type(tl.int32)), 16)
+        target = tl.multiple_of(tl.load(addresses + entry).to(tl.pointer_type(tl.int32)), 16)
+        at = piece * PIECE + tl.arange(0, PIECE)
+        inside = at < size // 16 * 4
+        tl.store(target + at, tl.load(source + at, inside), inside)
+        work += tl.num_programs(0)
+
+
+def fetch(lookup: LayerLookup, listed: torch.Tensor) -> None:
+    """`listed` is one of the lists of the look-up's placement."""
+    copy_experts(lookup.sources.host, lookup.placement.addresses, listed, lookup.matrix_bytes)
+
+
+def copy_experts(
+    sources: torch.Tensor, targets: torch.Tensor, listed: torch.Tensor, matrix_bytes: tuple[int, ...]
+) -> None:
+    """Between addresses, int64 [3, experts]. `listed` is int32: a count, then the experts."""
+    _fetch[(NUM_PROGRAMS,)](sources, targets, listed, matrix_bytes, targets.shape[1], PIECE_BYTES // 4)

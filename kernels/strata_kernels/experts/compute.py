@@ -1,0 +1,311 @@
+"""Routed experts computed from packed blocks, wherever the device can read them.
+
+A *pair* is a token and one of its experts, numbered `token * top_k + choice`. Pairs whose expert id is negative are
+padding. `addresses` is int64 [3, experts]: where each expert's gate, up and down matrices lie.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from strata_kernels.experts.grouping import PairGroups
+from strata_kernels.matmul.dense import Tiling, matvec_tiling, suits_staging, window_split
+from strata_kernels.matmul.shared_memory import stage
+from strata_kernels.matmul.tiles import expand_tile, multiply_rows, units_per_tile
+from strata_kernels.matmul.window import ROWS, VECTORS, eighth_of_thread, for_threads, multiply_window
+from strata_kernels.quants.decoders import format_of, grid_of
+from strata_kernels.quants.types import QuantType
+
+_NO_PAIR = tl.constexpr(1 << 16)
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    hidden: int
+    width: int
+    gate: QuantType
+    up: QuantType
+    down: QuantType
+
+    @property
+    def matrix_bytes(self) -> tuple[int, ...]:
+        return tuple(qtype.num_bytes(self.hidden * self.width) for qtype in (self.gate, self.up, self.down))
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(self.matrix_bytes)
+
+
+class _Projection(NamedTuple):
+    """Half of an expert, as a kernel is compiled for it: gate and up with SwiGLU, or down."""
+
+    gated: bool
+    rows: int
+    columns: int
+    num_experts: int
+    pairs_per_input: int
+
+
+@triton.jit
+def _locate(
+    addresses: tl.tensor, first_row: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr, PROJECTION: tl.constexpr
+) -> tl.tuple:
+    ROW_BYTES: tl.constexpr = PROJECTION.columns // FORMAT.block_weights * FORMAT.block_bytes
+    base = (tl.load(addresses) + first_row * ROW_BYTES).to(tl.pointer_type(tl.uint8))
+    return base, tl.minimum(rows, PROJECTION.rows - 1 - first_row) * ROW_BYTES
+
+
+@triton.jit(do_not_specialize=["lane"])
+def _expert_matvec(
+    out: tl.tensor,
+    x: tl.tensor,
+    ids: tl.tensor,
+    addresses: tl.tensor,
+    lanes: tl.tensor,
+    lane: tl.int32,
+    grid: tl.tensor,
+    up_grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    pair, first_row = tl.program_id(0), tl.program_id(1) * TILING.rows
+    expert = tl.load(ids + pair)
+    if tl.load(lanes + expert, mask=expert >= 0, other=-1) == lane:
+        vectors = (x + pair // PROJECTION.pairs_per_input * PROJECTION.columns,)
+        base, rows = _locate(addresses + expert, first_row, tl.arange(0, TILING.rows), FORMAT, PROJECTION)
+        result = multiply_rows(base, rows, vectors, grid, FORMAT, PROJECTION.columns, TILING)[0]
+        if PROJECTION.gated:
+            up_entry = addresses + PROJECTION.num_experts + expert
+            up_base, up_rows = _locate(up_entry, first_row, tl.arange(0, TILING.rows), UP_FORMAT, PROJECTION)
+            up = multiply_rows(up_base, up_rows, vectors, up_grid, UP_FORMAT, PROJECTION.columns, TILING)[0]
+            result *= tl.sigmoid(result) * up
+        at = first_row + tl.arange(0, TILING.rows)
+        tl.store(out + pair * PROJECTION.rows + at, result, at < PROJECTION.rows)
+
+
+@triton.jit(do_not_specialize=["lane", "num_tokens"])
+def _expert_window(
+    out: tl.tensor,
+    x: tl.tensor,
+    ids: tl.tensor,
+    num_tokens: tl.int32,
+    addresses: tl.tensor,
+    lanes: tl.tensor,
+    lane: tl.int32,
+    grid: tl.tensor,
+    up_grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    SPLIT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> None:
+    """The programs of an expert's first pair compute its first eight pairs, those of its ninth the next eight."""
+    own_pair, tokens = tl.program_id(0), tl.arange(0, TOKENS)
+    choices = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    every = tokens[:, None] * TOP_K + choices
+    theirs = tl.load(ids + every, mask=(tokens[:, None] < num_tokens) & (choices < TOP_K), other=-1)
+    expert = tl.load(ids + own_pair)
+    if tl.load(lanes + expert, mask=expert >= 0, other=-1) == lane:
+        by_token = tl.min(tl.where(theirs == expert, every, _NO_PAIR), axis=1)
+        num_before = tl.sum((by_token < own_pair).to(tl.int32))
+        if num_before % VECTORS == 0:
+            pairs = by_token
+            if TOKENS > VECTORS:
+                places = tl.cumsum((by_token != _NO_PAIR).to(tl.int32), 0) - 1 - num_before
+                is_placed = places[None, :] == tl.arange(0, VECTORS)[:, None]
+                pairs = tl.min(tl.where(is_placed, by_token[None, :], _NO_PAIR), axis=1)
+            _compute_pairs(
+                out, x, pairs, own_pair, addresses + expert, grid, up_grid, FORMAT, UP_FORMAT, PROJECTION, SPLIT
+            )
+
+
+@triton.jit
+def _compute_pairs(
+    out: tl.tensor,
+    x: tl.tensor,
+    pairs: tl.tensor,
+    any_pair: tl.tensor,
+    addresses: tl.tensor,
+    grid: tl.tensor,
+    up_grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """The halves are the same rows of gate and up, or else two runs of down's rows."""
+    is_pair, eighth = pairs != _NO_PAIR, eighth_of_thread(SPLIT.warps)
+    inputs = for_threads(tl.where(is_pair, pairs, any_pair), SPLIT.warps) // PROJECTION.pairs_per_input
+    first_row = tl.program_id(1) * (ROWS if PROJECTION.gated else 2 * ROWS)
+    base, rows = _locate(addresses, first_row, eighth, FORMAT, PROJECTION)
+    if PROJECTION.gated:
+        other_base, other_rows = _locate(addresses + PROJECTION.num_experts, first_row, eighth, UP_FORMAT, PROJECTION)
+    else:
+        other_base, other_rows = _locate(addresses, first_row, eighth + ROWS, FORMAT, PROJECTION)
+    if SPLIT.stages:
+        base, other_base, grid, up_grid = stage(
+            (base, other_base) if PROJECTION.gated else (base,), PROJECTION.rows - first_row, grid, up_grid,
+            (FORMAT, UP_FORMAT), ROWS if PROJECTION.gated else 2 * ROWS, PROJECTION.columns, SPLIT.warps,
+        )  # fmt: skip
+    halves, vectors = ((base, rows), (other_base, other_rows)), (x + inputs * PROJECTION.columns,)
+    upper, lower = multiply_window(halves, vectors, grid, up_grid, (FORMAT, UP_FORMAT), PROJECTION.columns, SPLIT)
+    at = first_row + tl.arange(0, ROWS)[:, None]
+    targets = out + pairs[None, :] * PROJECTION.rows + at
+    if PROJECTION.gated:
+        upper *= tl.sigmoid(upper) * lower
+    else:
+        tl.store(targets + ROWS, lower, is_pair[None, :] & (at + ROWS < PROJECTION.rows))
+    tl.store(targets, upper, is_pair[None, :] & (at < PROJECTION.rows))
+
+
+@triton.jit(do_not_specialize=["first_expert", "end_expert"])
+def _expert_matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    addresses: tl.tensor,
+    pairs: tl.tensor,
+    pair_bounds: tl.tensor,
+    tile_bounds: tl.tensor,
+    first_expert: tl.int32,
+    end_expert: tl.int32,
+    grid: tl.tensor,
+    up_grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    TILING: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """A tile of the groups has PARTS times PAIRS pairs, and each part has programs of its own."""
+    COLUMNS: tl.constexpr = PROJECTION.columns
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    first_row, tile = tl.program_id(0) // PARTS * TILING.rows, tl.program_id(1) + tl.load(tile_bounds + first_expert)
+    if tile < tl.load(tile_bounds + end_expert):
+        every = tl.arange(0, triton.next_power_of_2(PROJECTION.num_experts))
+        ends = tl.load(tile_bounds + 1 + every, mask=every < PROJECTION.num_experts, other=1 << 30)
+        expert = tl.sum((ends <= tile).to(tl.int32))
+        part = (tile - tl.load(tile_bounds + expert)) * PARTS + tl.program_id(0) % PARTS
+        start, end = tl.load(pair_bounds + expert) + part * PAIRS, tl.load(pair_bounds + expert + 1)
+        if PARTS > 1:  # noqa: SIM102  (known when compiling, unlike the next)
+            if start >= end:
+                return
+        places = start + tl.arange(0, PAIRS)
+        pair = tl.load(pairs + tl.minimum(places, end - 1)).to(tl.int64)
+        inputs = x + (pair // PROJECTION.pairs_per_input * COLUMNS)[None, :]
+
+        base, rows = _locate(addresses + expert, first_row, tl.arange(0, TILING.rows), FORMAT, PROJECTION)
+        result = tl.zeros((rows.shape[0], PAIRS), tl.float32)
+        if PROJECTION.gated:
+            up_base, up_rows = _locate(
+                addresses + PROJECTION.num_experts + expert, first_row, tl.arange(0, TILING.rows), UP_FORMAT, PROJECTION
+            )
+            up = tl.zeros((rows.shape[0], PAIRS), tl.float32)
+        for k in range((COLUMNS + 32 * TILING.units - 1) // (32 * TILING.units)):
+            columns = 32 * TILING.units * k + tl.arange(0, 32 * TILING.units)[:, None]
+            activations = tl.load(inputs + columns, mask=columns < COLUMNS, other=0)
+            weights = expand_tile(base, rows, k, grid, FORMAT, COLUMNS, TILING.units, DTYPE)
+            result = tl.dot(weights, activations, result)
+            if PROJECTION.gated:
+                weights = expand_tile(up_base, up_rows, k, up_grid, UP_FORMAT, COLUMNS, TILING.units, DTYPE)
+                up = tl.dot(weights, activations, up)
+        if PROJECTION.gated:
+            result *= tl.sigmoid(result) * up
+        at = first_row + tl.arange(0, TILING.rows)[:, None]
+        tl.store(out + pair[None, :] * PROJECTION.rows + at, result, (places[None, :] < end) & (at < PROJECTION.rows))
+
+
+def matmul_tiling(qtypes: tuple[QuantType, ...], num_columns: int, pairs_per_tile: int) -> Tiling:
+    """Tiles that fit the 99 KiB of shared memory that gaming cards have."""
+    is_strided = any(format_of(qtype).strided for qtype in qtypes)  # their units come in fours
+    units = min(units_per_tile(qtype, num_columns, 4 if is_strided else 2) for qtype in qtypes)
+    return Tiling(rows=64, units=units, warps=8 if is_strided and pairs_per_tile > 32 else 4)
+
+
+class Half(NamedTuple):
+    """One launch of a pass."""
+
+    projection: _Projection
+    qtypes: tuple[QuantType, ...]
+    addresses: torch.Tensor
+    x: torch.Tensor
+    out: torch.Tensor
+
+
+class ExpertPass:
+    """One layer's experts applied to one batch, a part at a time. Each pair's result lands in `outputs`."""
+
+    def __init__(
+        self,
+        shape: ExpertShape,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        addresses: torch.Tensor,
+        buffers: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> None:
+        """`buffers` are [pairs, width] and [pairs, hidden]. Without them, they are allocated."""
+        self.ids = ids
+        num_experts, top_k = addresses.shape[1], ids.shape[1]
+        middle, self.outputs = buffers or (x.new_empty(ids.numel(), size) for size in (shape.width, shape.hidden))
+        gated = _Projection(True, shape.width, shape.hidden, num_experts, top_k)
+        down = _Projection(False, shape.hidden, shape.width, num_experts, 1)
+        self._halves = (
+            Half(gated, (shape.gate, shape.up), addresses, x, middle),
+            Half(down, (shape.down,), addresses[2], middle, self.outputs),
+        )
+
+    def run_decode(self, lanes: torch.Tensor, lane: int) -> None:
+        """`run_lane` or `run_window`, whichever suits the batch."""
+        gated = self._halves[0]
+        decodes_pairs = gated.x.dtype == torch.bfloat16 and not gated.qtypes[0].is_float  # quicker even for one token
+        is_window = (len(self.ids) > 1 or decodes_pairs) and gated.projection.rows % 8 == 0  # it loads eight at a time
+        (self.run_window if is_window else self.run_lane)(lanes, lane)
+
+    def run_lane(self, lanes: torch.Tensor, lane: int) -> None:
+        """For a few tokens: compute the pairs whose expert has this value in `lanes`."""
+        for projection, qtypes, addresses, x, out in self._each_half():
+            tiling = min((matvec_tiling(qtype, projection.columns) for qtype in qtypes), key=lambda each: each.units)
+            _expert_matvec[self.ids.numel(), triton.cdiv(projection.rows, tiling.rows)](
+                out, x, self.ids, addresses, lanes, lane, *_decoding(qtypes, x.device), projection, tiling,
+                num_warps=tiling.warps,
+            )  # fmt: skip
+
+    def run_window(self, lanes: torch.Tensor, lane: int) -> None:
+        """As `run_lane`, for tokens that share experts: each is read and decoded once for up to eight of them."""
+        num_tokens, top_k = self.ids.shape
+        most_tokens = VECTORS.value if num_tokens <= VECTORS.value else max(64, triton.next_power_of_2(num_tokens))
+        for projection, qtypes, addresses, x, out in self._each_half():
+            has_grid = any(format_of(qtype).grid_bytes for qtype in qtypes)  # the others gain nothing by staging
+            split = window_split(projection.columns)._replace(stages=has_grid and suits_staging(qtypes, x))
+            _expert_window[self.ids.numel(), triton.cdiv(projection.rows, ROWS.value * (1 if projection.gated else 2))](
+                out, x, self.ids, num_tokens, addresses, lanes, lane, *_decoding(qtypes, x.device), projection, split,
+                most_tokens, top_k, num_warps=split.warps,
+            )  # fmt: skip
+
+    def run_range(self, groups: PairGroups, experts: range) -> None:
+        """For many tokens: compute the pairs of these experts on tensor cores."""
+        most_tiles = self.ids.numel() // groups.pairs_per_tile + len(experts)
+        for projection, qtypes, addresses, x, out in self._each_half():
+            tiling, parts = matmul_tiling(qtypes, projection.columns, groups.pairs_per_tile), 1
+            if not projection.gated and groups.pairs_per_tile >= 128 and tiling.warps == 4:
+                tiling, parts = tiling._replace(rows=2 * tiling.rows), 2  # as many sums, and less padding
+            _expert_matmul[triton.cdiv(projection.rows, tiling.rows) * parts, most_tiles](
+                out, x, addresses, groups.pairs, groups.pair_bounds, groups.tile_bounds, experts.start, experts.stop,
+                *_decoding(qtypes, x.device), projection, tiling, groups.pairs_per_tile // parts, parts,
+                num_warps=tiling.warps, num_stages=2,
+            )  # fmt: skip
+
+    def _each_half(self) -> Iterator[Half]:
+        return iter(self._halves)
+
+
+def _decoding(qtypes: tuple[QuantType, ...], device: torch.device) -> tuple:
+    return grid_of(qtypes[0], device), grid_of(qtypes[-1], device), format_of(qtypes[0]), format_of(qtypes[-1])

@@ -1,0 +1,251 @@
+"""Packed dense matrices on the GPU: gathering rows as floats, and multiplying by activations."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from strata_kernels.matmul.one_token import ROW_THREADS, multiply_token
+from strata_kernels.matmul.shared_memory import stage
+from strata_kernels.matmul.tiles import expand_tile, multiply_rows, units_per_tile
+from strata_kernels.matmul.window import ROWS, VECTORS, Split, eighth_of_thread, multiply_window
+from strata_kernels.quants.decoders import format_of, grid_of
+from strata_kernels.quants.types import QuantType
+
+MAX_MATVEC_TOKENS, MAX_WINDOW_TOKENS = 16, 64  # beyond these, expanding the weights once for cuBLAS costs less
+MOST_GROUPS = 2  # of vectors, in one program
+TALL_ROWS_PER_SM, HEAD_ROWS_PER_SM = 96, 768  # with fewer, threads that take several rows would leave the card idle
+EXPANDED_BYTES = 48 << 20  # the most that is held expanded at a time
+STAGED_PER_SM = 4  # programs, so that some compute while others wait for their rows
+MOST_SHARED_BYTES, OTHER_SHARED_BYTES = 48 << 10, 3 << 10  # CUDA's limit for a program; what CUDA and the sums take
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """Consecutive packed rows that the device can read: in its own memory, or in pinned host memory."""
+
+    address: int  # a multiple of 16
+    qtype: QuantType
+    num_rows: int
+    num_columns: int
+
+
+class Tiling(NamedTuple):
+    rows: int
+    units: int
+    warps: int
+    unroll: int = 1
+
+
+def matvec_tiling(qtype: QuantType, num_columns: int) -> Tiling:
+    """A unit to a thread, in small programs: these kernels are short, and latency counts as much as bandwidth."""
+    if qtype.is_float:
+        return Tiling(rows=8, units=16, warps=4)
+    units = units_per_tile(qtype, num_columns, 64)
+    return Tiling(rows=max(4, 64 // units), units=units, warps=max(2, units // 16))
+
+
+def window_split(num_columns: int, num_turns: int = 5) -> Split:
+    """About that many turns for each warp."""
+    return Split(warps=min(8, triton.next_power_of_2(triton.cdiv(num_columns, num_turns * 128))))
+
+
+def count_sms(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+def shared_bytes_per_sm(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
+
+
+def suits_staging(qtypes: tuple[QuantType, ...], x: torch.Tensor) -> bool:
+    """Whether a window's rows and grids fit in shared memory. Turing, which has no bfloat16, cannot stage."""
+    halves = qtypes[0], qtypes[-1]
+    if x.dtype != torch.bfloat16 or any(qtype.is_float for qtype in halves):
+        return False
+    num_bytes = sum(ROWS.value * qtype.num_bytes(x.shape[1]) for qtype in halves)
+    num_bytes += sum(format_of(qtype).grid_bytes for qtype in set(halves))
+    return num_bytes + OTHER_SHARED_BYTES <= min(MOST_SHARED_BYTES, shared_bytes_per_sm(x.device) // STAGED_PER_SM)
+
+
+@triton.jit(do_not_specialize=["address", "first_row", "num_rows"])
+def _expand_rows(
+    out: tl.tensor,
+    address: tl.int64,
+    indices: tl.tensor,
+    first_row: tl.int32,
+    num_rows: tl.int32,
+    grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> None:
+    places = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows = tl.minimum(places, num_rows - 1) + first_row
+    if indices is not None:
+        rows = tl.load(indices + rows)
+    rows *= COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
+    base, tile = address.to(tl.int64).to(tl.pointer_type(tl.uint8)), tl.program_id(1)
+    weights = expand_tile(base, rows, tile, grid, FORMAT, COLUMNS, UNITS, out.dtype.element_ty)
+    columns = 32 * UNITS * tile + tl.arange(0, 32 * UNITS)[None, :]
+    tl.store(out + places[:, None] * COLUMNS + columns, weights, (places[:, None] < num_rows) & (columns < COLUMNS))
+
+
+def expand_rows(matrix: PackedMatrix, out: torch.Tensor, indices: torch.Tensor | None = None, first: int = 0) -> None:
+    """Fill `out` [rows, columns] with the rows that int64 `indices` name, or with consecutive rows from `first`."""
+    units = units_per_tile(matrix.qtype, matrix.num_columns, 16)
+    rows = 128 // units
+    _expand_rows[triton.cdiv(len(out), rows), triton.cdiv(matrix.num_columns, 32 * units)](
+        out, matrix.address, indices, first, len(out), grid_of(matrix.qtype, out.device),
+        format_of(matrix.qtype), matrix.num_columns, rows, units,
+    )  # fmt: skip
+
+
+@triton.jit(
+    do_not_specialize=["address", "num_rows", "num_tokens", "out_stride"], do_not_specialize_on_alignment=["out"]
+)
+def _dense_matvec(
+    out: tl.tensor,
+    x: tl.tensor,
+    address: tl.int64,
+    num_rows: tl.int32,
+    num_tokens: tl.int32,
+    out_stride: tl.int32,
+    grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
+    # Programs that share rows are neighbours, so that all but one find them in the L2.
+    num_groups = tl.cdiv(num_tokens, TOKENS) if TOKENS == 4 else 1
+    first_token, first_row = tl.program_id(0) % num_groups * TOKENS, tl.program_id(0) // num_groups * TILING.rows
+    base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
+    rows = tl.arange(0, TILING.rows)
+    vectors = ()
+    for t in tl.static_range(TOKENS):
+        vectors += (x + tl.minimum(first_token + t, num_tokens - 1) * COLUMNS,)
+    offsets = tl.minimum(rows, num_rows - 1 - first_row) * ROW_BYTES
+    sums = multiply_rows(base, offsets, vectors, grid, FORMAT, COLUMNS, TILING)
+    for t in tl.static_range(TOKENS):
+        inside = (first_row + rows < num_rows) & (first_token + t < num_tokens)
+        tl.store(out + (first_token + t) * out_stride + first_row + rows, sums[t], inside)
+
+
+def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+    """`out = x @ matrix.T` straight from the blocks, for a few tokens."""
+    tokens = len(x) if len(x) <= 2 else 4
+    tiling = matvec_tiling(matrix.qtype, matrix.num_columns)
+    if tokens == 1:  # a row's tiles are unrolled, so that their loads overlap
+        tiling = tiling._replace(unroll=min(5, triton.cdiv(matrix.num_columns, 32 * tiling.units)))
+    else:  # two rows share each thread's activations
+        tiling = tiling._replace(rows=max(8, tiling.rows))
+    _dense_matvec[(triton.cdiv(len(x), tokens) * triton.cdiv(matrix.num_rows, tiling.rows),)](
+        out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
+        format_of(matrix.qtype), matrix.num_columns, tokens, tiling, num_warps=tiling.warps,
+    )  # fmt: skip
+
+
+def tall_matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+    """As `matvec`, for what `suits_tall_matvec`."""
+    warps, team_rows = (1, 6) if matrix.num_rows >= HEAD_ROWS_PER_SM * count_sms(x.device) else (2, 2)
+    teams = 32 * warps // ROW_THREADS.value
+    multiply_token[(triton.cdiv(matrix.num_rows, teams * team_rows),)](
+        out, x, matrix.address, matrix.num_rows, grid_of(matrix.qtype, x.device), format_of(matrix.qtype),
+        matrix.num_columns, teams, team_rows, num_warps=warps,
+    )  # fmt: skip
+
+
+@triton.jit(
+    do_not_specialize=["address", "num_rows", "num_tokens", "out_stride"], do_not_specialize_on_alignment=["out"]
+)
+def _dense_window(
+    out: tl.tensor,
+    x: tl.tensor,
+    address: tl.int64,
+    num_rows: tl.int32,
+    num_tokens: tl.int32,
+    out_stride: tl.int32,
+    grid: tl.tensor,
+    FORMAT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
+    num_passes = tl.cdiv(num_tokens, GROUPS * VECTORS) if GROUPS > 1 else 1  # neighbours, as in `_dense_matvec`
+    first_token, first_row = tl.program_id(0) % num_passes * GROUPS * VECTORS, tl.program_id(0) // num_passes * 2 * ROWS
+    eighth = eighth_of_thread(SPLIT.warps)
+    base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
+    if SPLIT.stages:
+        base, _, grid, _ = stage(
+            (base,), num_rows - first_row, grid, grid, (FORMAT, FORMAT), 2 * ROWS, COLUMNS, SPLIT.warps
+        )
+    halves, vectors = (), ()
+    for half in tl.static_range(2):
+        halves += ((base, tl.minimum(eighth + half * ROWS, num_rows - 1 - first_row) * ROW_BYTES),)
+    for group in tl.static_range(GROUPS):
+        vectors += (x + tl.minimum(first_token + group * VECTORS + eighth, num_tokens - 1) * COLUMNS,)
+    sums = multiply_window(halves, vectors, grid, grid, (FORMAT, FORMAT), COLUMNS, SPLIT)
+    for i in tl.static_range(2 * GROUPS):
+        rows = first_row + i % 2 * ROWS + tl.arange(0, ROWS)[:, None]
+        tokens = first_token + i // 2 * VECTORS + tl.arange(0, VECTORS)[None, :]
+        tl.store(out + tokens * out_stride + rows, sums[i], (rows < num_rows) & (tokens < num_tokens))
+
+
+def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+    """`out = x @ matrix.T` on tensor cores, for a window of 16-bit tokens. Each block is read and decoded once."""
+    num_programs = triton.cdiv(matrix.num_rows, 2 * ROWS.value)
+    groups = min(MOST_GROUPS, triton.cdiv(len(x), VECTORS.value))
+    leaves_card_idle = num_programs <= 2 * count_sms(x.device)
+    stages = suits_staging((matrix.qtype,), x)
+    split = window_split(matrix.num_columns, 3 if leaves_card_idle else 5)
+    split = split._replace(prefetches=not stages, stages=stages)
+    _dense_window[(num_programs * triton.cdiv(len(x), groups * VECTORS.value),)](
+        out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
+        format_of(matrix.qtype), matrix.num_columns, groups, split, num_warps=split.warps,
+    )  # fmt: skip
+
+
+@triton.jit
+def _reorder(out: tl.tensor, x: tl.tensor, order: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, at = tl.program_id(0).to(tl.int64) * COLUMNS, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + row + at, tl.load(x + row + tl.load(order + at, at < COLUMNS, other=0)), at < COLUMNS)
+
+
+def reorder_columns(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """`x[:, order]`, for a permutation. For a few rows, torch's own kernel takes as long as a small product."""
+    out = torch.empty_like(x)
+    _reorder[len(x), triton.cdiv(len(order), 256)](out, x, order, len(order), 256)
+    return out
+
+
+def suits_window(x: torch.Tensor) -> bool:
+    """Tensor cores would round float32."""
+    return 1 < len(x) <= MAX_WINDOW_TOKENS and x.element_size() == 2
+
+
+def suits_tall_matvec(matrix: PackedMatrix, x: torch.Tensor) -> bool:
+    """Weights of a byte or more already go at the speed of memory."""
+    is_tall = len(x) == 1 and matrix.num_rows >= TALL_ROWS_PER_SM * count_sms(x.device)
+    is_small = matrix.qtype.block_bytes < matrix.qtype.block_weights
+    return is_tall and is_small and matrix.num_columns % (32 * ROW_THREADS.value) == 0
+
+
+def linear(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+    """`out = x @ matrix.T`. `x` is contiguous; `out` may be some columns of a wider tensor."""
+    if suits_window(x):
+        return window(matrix, x, out)
+    if suits_tall_matvec(matrix, x):
+        return tall_matvec(matrix, x, out)
+    if len(x) <= MAX_MATVEC_TOKENS:
+        return matvec(matrix, x, out)
+    step = max(128, EXPANDED_BYTES // (matrix.num_columns * x.element_size()) // 128 * 128)
+    for first in range(0, matrix.num_rows, step):
+        weights = x.new_empty(min(step, matrix.num_rows - first), matrix.num_columns)
+        expand_rows(matrix, weights, first=first)
+        torch.mm(x, weights.T, out=out[:, first : first + len(weights)])

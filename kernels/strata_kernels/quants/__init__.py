@@ -1,0 +1,1 @@
+"""ggml's types, and decoding their blocks."""

@@ -1,0 +1,111 @@
+"""libggml: conversions between packed blocks and floats, and the CPU's dot products."""
+
+import ctypes
+from functools import cache
+from importlib.metadata import files
+from pathlib import Path
+
+import torch
+
+from strata_kernels.quants.types import F32, QuantType
+
+_POINTER, _COUNT = ctypes.c_void_p, ctypes.c_int64
+
+
+class _TypeTraits(ctypes.Structure):
+    """The start of `struct ggml_type_traits`."""
+
+    _fields_ = (
+        ("type_name", ctypes.c_char_p),
+        ("blck_size", _COUNT),
+        ("blck_size_interleave", _COUNT),
+        ("type_size", ctypes.c_size_t),
+        ("is_quantized", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _COUNT)),
+    )
+
+
+class _CpuTraits(ctypes.Structure):
+    """The start of `struct ggml_type_traits_cpu`."""
+
+    _fields_ = (("from_float", _POINTER), ("vec_dot", _POINTER), ("vec_dot_type", ctypes.c_int))
+
+
+_own_build: list[Path] = []
+
+
+def use_build(cpu_library: Path) -> None:
+    """Use this libggml-cpu, and the libggml-base beside it, in place of the packaged ones. Call this first."""
+    _own_build[:] = [cpu_library]
+
+
+def has_own_build() -> bool:
+    return bool(_own_build)
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    return frozenset(Path("/proc/cpuinfo").read_text().split())
+
+
+def has_avx2() -> bool:
+    return {"avx2", "fma", "f16c"} <= cpu_flags()
+
+
+def has_dot_products() -> bool:
+    """The packaged build would end the process on a CPU without AVX2."""
+    return has_own_build() or has_avx2()
+
+
+def _path(name: str) -> str:
+    if _own_build:
+        return str(_own_build[0] if name == "cpu" else _own_build[0].with_name("libggml-base.so"))
+    return str(next(file for file in files("libggml-python") or () if file.name == f"libggml-{name}.so.0").locate())
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(_path("base"))
+    library.ggml_get_type_traits.restype = ctypes.POINTER(_TypeTraits)
+    library.ggml_quantize_chunk.argtypes = (ctypes.c_int, _POINTER, _POINTER, _COUNT, _COUNT, _COUNT, _POINTER)
+    return library
+
+
+@cache
+def _cpu_library() -> ctypes.CDLL:
+    _library()
+    library = ctypes.CDLL(_path("cpu"))
+    library.ggml_cpu_init()
+    library.ggml_get_type_traits_cpu.restype = ctypes.POINTER(_CpuTraits)
+    return library
+
+
+def dot_product(qtype: QuantType, num_columns: int) -> tuple[int, int, int]:
+    """The addresses of the function that prepares an input for rows of this type and of the dot product itself, and
+    the bytes of a prepared input."""
+    traits = _cpu_library().ggml_get_type_traits_cpu(qtype.id).contents
+    prepared = _library().ggml_get_type_traits(traits.vec_dot_type).contents
+    prepare = _cpu_library().ggml_get_type_traits_cpu(traits.vec_dot_type).contents.from_float
+    return prepare, traits.vec_dot, num_columns // prepared.blck_size * prepared.type_size
+
+
+def dequantize(blocks: torch.Tensor, qtype: QuantType) -> torch.Tensor:
+    """uint8 [..., row bytes] to float32 [..., row weights]."""
+    blocks = blocks.contiguous()
+    if qtype == F32:
+        return blocks.view(torch.float32)
+    width = blocks.shape[-1] // qtype.block_bytes * qtype.block_weights
+    values = torch.empty(*blocks.shape[:-1], width, dtype=torch.float32, device="cpu")
+    _library().ggml_get_type_traits(qtype.id).contents.to_float(blocks.data_ptr(), values.data_ptr(), values.numel())
+    return values
+
+
+def quantize(values: torch.Tensor, qtype: QuantType) -> torch.Tensor:
+    """Floats [..., row weights] to uint8 [..., row bytes], with every column equally important."""
+    values, width = values.float().contiguous(), values.shape[-1]
+    blocks = torch.empty(*values.shape[:-1], qtype.num_bytes(width), dtype=torch.uint8, device="cpu")
+    importance = torch.ones(width, dtype=torch.float32, device="cpu")
+    _library().ggml_quantize_chunk(
+        qtype.id, values.data_ptr(), blocks.data_ptr(), 0, values.numel() // width, width, importance.data_ptr()
+    )
+    return blocks

@@ -1,1 +1,0 @@
-"""Trial mode: the CUDA wheel of vLLM on a machine with no GPU."""

@@ -1,0 +1,1 @@
+"""The CUDA driver, NVML, pinned RAM, and the machine's limits."""

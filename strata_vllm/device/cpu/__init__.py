@@ -1,0 +1,1 @@
+"""vLLM with no GPU."""

@@ -1,0 +1,28 @@
+"""Tells vLLM of Strata's quantization method, loaders, embedding, head and speculative method."""
+
+from functools import cache
+
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+from strata_patches import window_graphs
+from strata_vllm.api.template_log import escape_template_errors
+from strata_vllm.drafting.method import METHOD, DraftMethod, is_in_use
+from strata_vllm.layers.embedding import HostEmbedding, SharedHead
+from strata_vllm.layers.gguf_loader import GgufLoader
+from strata_vllm.layers.quant_config import StrataQuantConfig
+from strata_vllm.layers.safetensors_loader import SafetensorsLoader
+
+
+@cache
+def register() -> None:
+    register_quantization_config("strata")(StrataQuantConfig)
+    register_model_loader("strata_gguf")(GgufLoader)
+    register_model_loader("strata_safetensors")(SafetensorsLoader)
+    VocabParallelEmbedding.register_oot(HostEmbedding, name="VocabParallelEmbedding")
+    ParallelLMHead.register_oot(SharedHead, name="ParallelLMHead")
+    register_speculative_method(METHOD, DraftMethod)
+    window_graphs.apply(is_in_use)
+    escape_template_errors()

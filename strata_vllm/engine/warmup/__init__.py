@@ -1,0 +1,1 @@
+"""Finding and compiling every kernel before the first request."""

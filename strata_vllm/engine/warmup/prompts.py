@@ -1,0 +1,127 @@
+"""Made-up prompts that find every kernel a request can need, and measure the memory that a token takes."""
+
+import itertools
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.warmup import _warmup_block_counter
+
+from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
+from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
+from strata_placement.sizes import MIB
+from strata_vllm.drafting import method
+from strata_vllm.engine.messages import added_blocks
+from strata_vllm.engine.warmup.phases import phase
+from strata_vllm.engine.warmup.rehearsal import rehearsing
+
+if TYPE_CHECKING:
+    from strata_vllm.engine.elastic_worker import ElasticWorker
+
+CONTEXT_BYTES = 192 * MIB  # attention's scratch grows with the context, which warm-up does not have
+MEASURED_TOKENS = 4100  # some of vLLM's kernels change tiles past 4,096
+# Triton compiles apart for a count of 1, for multiples of 16, and here for each power of two.
+LOGPROB_COUNTS = (0, 1, 2, 4, 8, 15, 16)
+
+
+class _Piece(NamedTuple):
+    """One request's part in a step."""
+
+    num_tokens: int
+    context: int = 0
+    logprobs: int | None = None
+    num_drafts: int = 0  # among its tokens
+
+
+@torch.inference_mode()
+def warm_up_prompts(worker: "ElasticWorker") -> None:
+    memory = worker.memory
+    fundable = memory.prompt_cost.tokens_within(memory.gauge.free_bytes() - memory.reserve)
+    longest = min(MEASURED_TOKENS, max(SMALLEST_CHUNK, fundable), memory.largest_chunk)
+    with phase("Finding the kernels that requests need"), rehearsing(worker):
+        for pieces in _steps(worker, longest):
+            _run(worker, pieces)
+        worker.rehearse_stock_warm_up()
+    worker.compilers.finish()
+    with phase("Measuring a prompt's memory"):
+        _measure_prompt(worker, longest)
+
+
+def _measure_prompt(worker: "ElasticWorker", longest: int) -> None:
+    memory, driver = worker.memory, worker.driver
+    driver.release_torch_cache()
+    at_rest, staging = driver.torch_bytes(), worker.experts.cache.staging.num_bytes
+    context = worker.model_config.max_model_len - 1
+    num_tokens, held = _run(worker, [_Piece(min(context, longest - at)) for at in range(0, longest, context)])
+    if num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
+        per_token = max(1, held - at_rest - staging) * 11 // 10 // num_tokens + 1
+        memory.prompt_cost = PromptCost(staging + CONTEXT_BYTES, per_token)
+
+    assert memory.kv is not None
+    memory.kv.keep_only([])
+    worker.execute_model(SchedulerOutput.make_empty())  # gives the last step's pages back
+    memory.kv.range.zero(memory.kv.range.backed)
+
+
+def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
+    decode, num_requests = _Piece(1, context=40), worker.scheduler_config.max_num_seqs
+    top_k = worker.host_side.top_k
+    first_long = LONG_PAIRS_PER_EXPERT * worker.weights.expert_layers[0].num_experts // top_k + 1
+    sizes = [max(1, min(size, longest - num_requests)) for size in (1, 2, 3, 16, 17, 48, 80, 256, 300)]
+    most_logprobs = worker.model_config.max_logprobs
+    # What shares a step with a prompt decides which kernels run. A prompt of one token is taken for a decode.
+    leaders = [[decode, decode], [_Piece(1)]]
+    if method.is_in_use(worker.vllm_config.speculative_config):
+        short, long = (_Piece(1 + n, context=40, num_drafts=n) for n in (1, worker.vllm_config.num_speculative_tokens))
+        leaders += [[short], [long], [short, short], [short, decode], [short, _Piece(1)]]
+    past_a_block = _Piece(max(1, min(worker.cache_config.block_size + 17, longest - num_requests)))  # saves its state
+    return [
+        *([_Piece(size)] for size in sizes),
+        *([*leading, _Piece(sizes[4])] for leading in leaders),
+        *([*leading, past_a_block] for leading in ([], *leaders[:3], leaders[-1])),
+        leaders[-1],
+        *([decode, _Piece(size)] for size in (*sizes[2:], min(max(first_long, 1100), longest - 1))),
+        *([decode] * (num_requests - 1) + [_Piece(size)] for size in sizes[2::4]),
+        *([_Piece(size, context=2 * worker.cache_config.block_size + 2048)] for size in sizes[2::3]),
+        *([_Piece(3, logprobs=count)] for count in LOGPROB_COUNTS if count <= most_logprobs or most_logprobs < 0),
+    ]
+
+
+def _run(worker: "ElasticWorker", pieces: list[_Piece]) -> tuple[int, int]:
+    """Run those of the pieces that fit. Returns their tokens, and what torch held afterwards, which is its peak."""
+    runner, step, block_ids = worker.model_runner, SchedulerOutput.make_empty(), itertools.count(1)
+    count_blocks, groups = _warmup_block_counter(runner), runner.kv_cache_config.kv_cache_groups
+    for number, piece in enumerate(pieces[: runner.max_num_reqs]):
+        length = piece.context + piece.num_tokens
+        blocks = tuple(list(itertools.islice(block_ids, count_blocks(length, group))) for group in groups)
+        if max(itertools.chain(*blocks)) >= runner.kv_cache_config.num_blocks or length >= runner.max_model_len:
+            break
+        name, tokens = f"strata-warm-up-{number}", [0] * length  # one token needs few experts
+        if piece.num_drafts:
+            tokens, step.scheduled_spec_decode_tokens[name] = tokens[: piece.context], [0] * piece.num_drafts
+        sampling = SamplingParams(temperature=0, logprobs=piece.logprobs, prompt_logprobs=piece.logprobs)
+        step.scheduled_new_reqs.append(
+            NewRequestData(
+                req_id=name, prompt_token_ids=tokens, prefill_token_ids=tokens, num_computed_tokens=piece.context,
+                block_ids=blocks, sampling_params=sampling, mm_features=[], pooling_params=None, lora_request=None,
+            )
+        )  # fmt: skip
+        step.num_scheduled_tokens[name] = piece.num_tokens
+    step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
+    if not step.total_num_scheduled_tokens:
+        return 0, 0
+    step.num_spec_tokens_to_schedule = worker.vllm_config.num_scheduled_spec_tokens
+    # The last step's blocks keep their pages where this one has the same, since moving pages is slow.
+    kv = worker.memory.kv
+    assert kv is not None
+    kv.keep_only(added_blocks(step))
+    kv.range.zero(kv.range.backed & kv.wanted)
+    worker.execute_model(step)
+    worker.sample_tokens(None)
+    worker.driver.synchronize()
+    held = worker.driver.torch_bytes()
+    ending = SchedulerOutput.make_empty()
+    ending.finished_req_ids = set(step.num_scheduled_tokens)
+    worker.execute_model(ending)
+    return step.total_num_scheduled_tokens, held

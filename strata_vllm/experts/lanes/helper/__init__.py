@@ -1,0 +1,1 @@
+"""Cards that hold and compute experts for a stage."""

@@ -1,0 +1,1 @@
+"""Reading GGUF, safetensors and the hub. Nothing here knows a family of models."""

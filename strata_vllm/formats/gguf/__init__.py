@@ -1,0 +1,1 @@
+"""GGUF's headers, tensors and tokenizer."""

@@ -1,0 +1,70 @@
+"""Where each routed expert's packed matrices lie in the model's files."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from strata_kernels.quants.types import QuantType
+from strata_vllm.formats.gguf.header import FileTensor
+from strata_vllm.formats.gguf.inventory import Inventory
+
+
+@dataclass(frozen=True)
+class ExpertMatrices:
+    """One projection of a layer's experts. Expert e's matrix is the `matrix_bytes` at `offset + e * stride`."""
+
+    path: Path
+    offset: int
+    stride: int
+    num_experts: int
+    rows: int
+    columns: int
+    qtype: QuantType
+
+    @property
+    def matrix_bytes(self) -> int:
+        return self.qtype.num_bytes(self.rows * self.columns)
+
+
+@dataclass(frozen=True)
+class LayerExperts:
+    gate: ExpertMatrices
+    up: ExpertMatrices
+    down: ExpertMatrices
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(matrices.num_experts * matrices.matrix_bytes for matrices in (self.gate, self.up, self.down))
+
+    def in_runs(self, size: int) -> list["LayerExperts"]:
+        """As several layers of `size` experts each."""
+
+        def run(matrices: ExpertMatrices, first: int) -> ExpertMatrices:
+            return replace(matrices, offset=matrices.offset + first * matrices.stride, num_experts=size)
+
+        starts = run_starts(self.gate.num_experts, size)
+        return [LayerExperts(run(self.gate, first), run(self.up, first), run(self.down, first)) for first in starts]
+
+
+def run_starts(num_experts: int, size: int) -> list[int]:
+    """The first expert of each run. The last run ends with the last expert, so it may overlap the one before."""
+    return [min(first, num_experts - size) for first in range(0, num_experts, size)]
+
+
+def take_experts(inventory: Inventory, layer: int, num_experts: int, width: int, hidden: int) -> LayerExperts:
+    def take(name: str, rows: int, columns: int) -> FileTensor:
+        return inventory.take(f"blk.{layer}.ffn_{name}_exps.weight", (num_experts, rows, columns))
+
+    if f"blk.{layer}.ffn_gate_up_exps.weight" in inventory:
+        fused = take("gate_up", 2 * width, hidden)
+        gate, up = _matrices(fused, width), _matrices(fused, width, first_row=width)
+    else:
+        gate, up = _matrices(take("gate", width, hidden), width), _matrices(take("up", width, hidden), width)
+    return LayerExperts(gate, up, _matrices(take("down", hidden, width), hidden))
+
+
+def _matrices(tensor: FileTensor, rows: int, first_row: int = 0) -> ExpertMatrices:
+    num_experts, _, columns = tensor.shape
+    offset = tensor.offset + tensor.qtype.num_bytes(first_row * columns)
+    return ExpertMatrices(
+        tensor.path, offset, tensor.num_bytes // num_experts, num_experts, rows, columns, tensor.qtype
+    )

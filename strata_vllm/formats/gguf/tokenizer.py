@@ -1,0 +1,142 @@
+"""The byte-level BPE tokenizer that GGUF metadata describes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from strata_vllm.errors import StrataError
+from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN
+from strata_vllm.formats.gguf.metadata import Metadata
+from strata_vllm.formats.gguf.stop_tokens import read_stop_ids
+from strata_vllm.formats.quoting import quote
+
+_CONTROL, _USER_DEFINED, _UNUSED = 3, 4, 5
+_ROLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # transformers' name: GGUF's
+
+
+def _qwen_pattern(letters: str) -> str:
+    """Contractions, words, single digits, punctuation, line ends, spaces."""
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    pattern: str | None = None  # isolates its matches first
+    uses_gpt2_pattern: bool = True
+    is_nfc: bool = False
+
+
+_SPLITTINGS = {
+    "qwen2": _Splitting(_qwen_pattern(r"\p{L}"), uses_gpt2_pattern=False, is_nfc=True),
+    "qwen35": _Splitting(_qwen_pattern(r"\p{L}\p{M}"), uses_gpt2_pattern=False, is_nfc=True),
+    "starcoder": _Splitting(r"\p{N}"),
+    # The converter's label for granite. llama.cpp isolates digits for it, but granite's own tokenizer does not.
+    "refact": _Splitting(),
+    "gpt-2": _Splitting(),
+}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Checked tokenizer metadata. Building the tokenizer takes seconds, so that waits until it is needed."""
+
+    pre_tokenizer: str
+    tokens: list[str]
+    token_types: list[int]
+    merges: list[str]
+    role_ids: dict[str, int]  # of bos, eos, pad and unk, where given
+    stop_ids: list[int]
+    adds_bos: bool
+    adds_eos: bool
+    chat_templates: dict[str, str]  # by name; the usual one is "default"
+
+    def special_tokens(self) -> dict[str, str]:
+        return {f"{role}_token": self.tokens[index] for role, index in self.role_ids.items()}
+
+
+def read_vocabulary(metadata: Metadata) -> Vocabulary:
+    keys = metadata.under("tokenizer.ggml")
+    for key, known in (("model", ["gpt2"]), ("pre", list(_SPLITTINGS))):
+        if keys.text(key) not in known:
+            raise StrataError(
+                f"{metadata.path} has the unsupported tokenizer.ggml.{key} {quote(keys.text(key))}; "
+                f"Strata knows {', '.join(known)}. Use the model's BF16 safetensors."
+            )
+    tokens = keys.array("tokens", str)
+
+    def token_id(role: str) -> int:
+        return keys.integer(f"{role}_token_id", least=0, most=len(tokens) - 1)
+
+    adds_bos = keys.flag("add_bos_token", False)
+    required = ("eos", "bos") if adds_bos else ("eos",)
+    return Vocabulary(
+        pre_tokenizer=keys.text("pre"),
+        tokens=tokens,
+        token_types=keys.array("token_type", int, len(tokens)),
+        merges=keys.array("merges", str),
+        role_ids={role: token_id(key) for role, key in _ROLES.items() if role in required or f"{key}_token_id" in keys},
+        stop_ids=read_stop_ids(keys, tokens),
+        adds_bos=adds_bos,
+        adds_eos=keys.flag("add_eos_token", False),
+        chat_templates=_chat_templates(metadata.under("tokenizer")),
+    )
+
+
+def _chat_templates(keys: Metadata) -> dict[str, str]:
+    names = keys.array("chat_templates", str) if "chat_templates" in keys else []
+    if not all(name.isascii() and name.replace("_", "").isalnum() and len(name) <= 64 for name in names):
+        raise keys.invalid("chat_templates", "short names of letters, digits and underscores")  # they name files
+    templates = {name: keys.text(f"chat_template.{name}") for name in sorted(names)}
+    return templates | ({"default": keys.text("chat_template")} if "chat_template" in keys else {})
+
+
+def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
+    tokens, types = vocabulary.tokens, vocabulary.token_types
+    # The converter pads the list up to the embedding's rows, with tokens that the original lacks.
+    last = max(*vocabulary.role_ids.values(), *(index for index, kind in enumerate(types) if kind != _UNUSED), 0)
+    ids = {token: index for index, token in enumerate(tokens[: last + 1])}
+    tokenizer = Tokenizer(models.BPE(ids, [_merge(text, ids) for text in vocabulary.merges]))
+
+    splitting = _SPLITTINGS[vocabulary.pre_tokenizer]
+    steps: list[Any] = [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting.uses_gpt2_pattern))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    if splitting.is_nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = _post_processor(vocabulary)
+    # User-defined tokens, such as <think>, must survive skip_special_tokens for vLLM's parsers to see them.
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=kind == _CONTROL, normalized=False)
+            for token, kind in zip(tokens, types, strict=True)
+            if kind in (_CONTROL, _USER_DEFINED)
+        ]
+    )
+    return tokenizer
+
+
+def _merge(text: str, ids: dict[str, int]) -> tuple[str, str]:
+    left, _, right = text.partition(" ")
+    if left not in ids or right not in ids or left + right not in ids:
+        raise StrataError(
+            f"The GGUF file's tokenizer is damaged: its merge {quote(text)} does not join two tokens into a third. "
+            f"{DOWNLOAD_AGAIN}"
+        )
+    return left, right
+
+
+def _post_processor(vocabulary: Vocabulary) -> Any:
+    before, after = ["bos"] * vocabulary.adds_bos, ["eos"] * vocabulary.adds_eos
+    if not before + after:
+        return processors.ByteLevel(trim_offsets=False)
+    ids = {role: vocabulary.role_ids[role] for role in before + after}
+    return processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *after, *before, "$B", *after],
+        special_tokens=[{"id": role, "ids": [i], "tokens": [vocabulary.tokens[i]]} for role, i in ids.items()],
+    )

@@ -1,0 +1,1 @@
+"""What `strata doctor` checks. A server that is starting makes the quick checks too."""

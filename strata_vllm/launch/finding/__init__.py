@@ -1,0 +1,1 @@
+"""From the MODEL argument to files on this machine."""

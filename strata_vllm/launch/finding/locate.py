@@ -1,0 +1,102 @@
+"""Which form of MODEL was given, and where its files and its draft's are."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from strata_vllm.errors import StrataError
+from strata_vllm.formats.hub import Repository
+from strata_vllm.launch.finding.hub import Wanted, download_model, preview_draft, preview_model
+from strata_vllm.launch.finding.local import open_local
+from strata_vllm.models.common.checkpoint import Checkpoint
+from strata_vllm.models.common.gguf_draft import DRAFT_ARCHITECTURES
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>.+))?")
+
+
+@dataclass(frozen=True)
+class Preview:
+    """The checkpoint's files, and its fetched draft, may be stand-ins that hold only their headers."""
+
+    checkpoint: Checkpoint
+    model: Wanted | None  # None if it is not from the hub
+    draft: Wanted | None
+
+
+def open_checkpoint(
+    model: str,
+    *,
+    mtp: str = "off",
+    revision: str | None = None,
+    token: str | bool | None = None,
+    download_dir: str | None = None,
+    check: Callable[[Checkpoint], None] = lambda checkpoint: None,
+) -> Checkpoint:
+    """Find MODEL, download it if need be, and check its headers. Raises StrataError if Strata cannot serve it.
+
+    `mtp` is --strata-mtp, for the draft to download. Before any download, `check` may refuse the model by its headers.
+    """
+    with previewing(model, mtp, revision, token, download_dir) as preview:
+        checkpoint, parts = preview.checkpoint, [part for part in (preview.model, preview.draft) if part]
+        if missing_bytes := sum(part.missing_bytes for part in parts):
+            parts[0].repository.require_room(missing_bytes)
+            check(checkpoint)
+        checkpoint = download_model(checkpoint, preview.model) if preview.model else checkpoint
+        return replace(checkpoint, fetched_draft=preview.draft.download() if preview.draft else None)
+
+
+@contextmanager
+def previewing(
+    model: str, mtp: str, revision: str | None = None, token: str | bool | None = None, download_dir: str | None = None
+) -> Iterator[Preview]:
+    """Nothing is downloaded but headers."""
+    local = open_local(Path(os.path.expanduser(model)).absolute()) if model else None
+    if local and not hub_name(mtp):
+        yield Preview(local, None, None)
+        return
+    with tempfile.TemporaryDirectory(prefix="strata-headers-") as scratch:
+        repository = partial(Repository, token=token, cache_dir=download_dir, scratch=Path(scratch))
+        try:
+            checkpoint, wanted = (
+                (local, None) if local else _preview_model(model, partial(repository, revision=revision))
+            )
+            draft = _preview_draft(checkpoint, wanted, mtp, partial(repository, revision=None))
+            yield Preview(replace(checkpoint, fetched_draft=draft.preview if draft else None), wanted, draft)
+        except StrataError as error:
+            raise StrataError(str(error).replace(f"{scratch}/", "")) from error
+
+
+def hub_name(text: str) -> re.Match[str] | None:
+    """A path that exists wins over a repository of the same name."""
+    match = _HUB_NAME.fullmatch(text)
+    is_file_name = match and not match["quant"] and text.lower().endswith(".gguf")
+    return None if is_file_name or os.path.exists(text) else match
+
+
+def _preview_model(model: str, repository: Callable[[str], Repository]) -> tuple[Checkpoint, Wanted]:
+    if match := hub_name(model):
+        return preview_model(repository(match["repo"]), match["quant"])
+    raise StrataError(
+        f"There is no file or folder {model!r}. Give a .gguf file, a model's folder, "
+        "or a Hugging Face repository as owner/repo or owner/repo:QUANT."
+    )
+
+
+def _preview_draft(
+    checkpoint: Checkpoint, model: Wanted | None, mtp: str, repository: Callable[[str], Repository]
+) -> Wanted | None:
+    gguf, match = checkpoint.gguf, hub_name(mtp)
+    if not gguf or gguf.architecture not in DRAFT_ARCHITECTURES:
+        return None
+    if match:
+        is_models = model and model.repository.id == match["repo"]  # and so of its revision
+        source = model.repository if model and is_models else repository(match["repo"])
+        return preview_draft(source, match["quant"], gguf, is_asked_for=True)
+    if model and mtp == "auto" and not gguf.mtp:
+        return preview_draft(model.repository, None, gguf, is_asked_for=False)
+    return None

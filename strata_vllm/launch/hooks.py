@@ -1,0 +1,111 @@
+"""What happens as vLLM turns arguments into an engine's configuration. Heavy imports wait until Strata is asked for."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from strata_vllm.api import exposure
+from strata_vllm.errors import StrataError
+from strata_vllm.launch import flags
+from strata_vllm.launch import forking as server
+from strata_vllm.launch.settings import CHECKPOINT_KEY, KEY
+
+_INHERITED = "STRATA_IN_USE"  # tells the engine's processes to register what their configuration names
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    from strata_patches import parsed_args
+
+    flags.add_flags(parser)
+    parser.set_defaults(reasoning_parser=None)  # vLLM's default cannot be told from `--reasoning-parser none`
+    parsed_args.apply(_on_parsed)
+
+
+def _on_parsed(args: argparse.Namespace) -> None:
+    is_asked_for = getattr(args, "plugin", None) or KEY in (getattr(args, "additional_config", None) or {})
+    if is_asked_for and _is_server(args):
+        exposure.listen_locally(args)
+        args.enable_auto_tool_choice &= args.tool_call_parser not in (None, "none")  # it is set again with the parser
+    elif getattr(args, "reasoning_parser", "") is None:
+        args.reasoning_parser = ""
+
+
+def from_command_line(args: argparse.Namespace) -> argparse.Namespace:
+    """Changes `args` itself: vLLM hands it on to further API servers, which load plugins too late to see it."""
+    settings, additional = flags.given_settings(args), getattr(args, "additional_config", None) or {}
+    if not getattr(args, "plugin", None) and KEY not in additional:
+        if settings:
+            sys.exit(f"--strata-{min(settings).replace('_', '-')} needs --plugin strata.")
+        return args
+    if CHECKPOINT_KEY in additional:
+        return args
+    given = additional.get(KEY, {})
+    args.additional_config = additional | {KEY: given | settings if isinstance(given, dict) else given}
+    try:
+        _prepare(args)
+    except StrataError as error:
+        sys.exit(f"Strata cannot start: {error}")
+    return args
+
+
+def create_config(args: Any, create: Callable[[], Any]) -> Any:
+    if not isinstance(args.additional_config, dict) or KEY not in args.additional_config:
+        return create()
+    if CHECKPOINT_KEY in args.additional_config:
+        return _finish(args, create)
+    return _create_offline(args, create)
+
+
+def _create_offline(args: Any, create: Callable[[], Any]) -> Any:
+    from strata_patches import engine_launch
+    from strata_vllm.launch import shown_cards
+
+    shown_cards.restore()  # an earlier start may have failed before its engine was launched
+    engine_launch.apply(shown_cards.restore)
+    try:
+        _prepare(args)
+        return _finish(args, create)
+    except BaseException:
+        shown_cards.restore()
+        raise
+
+
+def _finish(args: Any, create: Callable[[], Any]) -> Any:
+    from vllm import AsyncEngineArgs
+
+    from strata_vllm.launch.engine_config import finish
+
+    if isinstance(args, AsyncEngineArgs):  # each API server comes here, and only the first sees the command line
+        from strata_vllm.api.serving import patch_routes
+
+        patch_routes()
+    return finish(create())
+
+
+def register_loading_if_inherited() -> None:
+    if os.environ.get(_INHERITED):
+        from strata_vllm.engine.registration import register
+
+        register()
+
+
+def _prepare(args: Any) -> None:
+    from strata_vllm.api import defaults
+    from strata_vllm.launch.engine_config import prepare
+
+    exposure.keep_engine_private()
+    if _is_server(args):
+        exposure.refuse_unguarded(args)
+        defaults.accept_any_model_name(args)
+    prepare(args)
+    server.prepare()
+    if _is_server(args):
+        defaults.set_server_defaults(args)
+    os.environ[_INHERITED] = "1"
+    register_loading_if_inherited()
+
+
+def _is_server(args: Any) -> bool:
+    return hasattr(args, "middleware")

@@ -1,0 +1,116 @@
+"""vLLM's features that do not work with Strata, refused by name."""
+
+import os
+from typing import Any
+
+from vllm.config import CUDAGraphMode
+
+from strata_vllm.errors import StrataError
+from strata_vllm.launch.settings import Settings
+
+_BY_LAYERS = "Strata spreads a model by layers, over the cards of one machine"
+_OWN_STAGES = "--strata-gpus and --strata-split make the stages"
+_OWN_WEIGHTS = "Strata loads and places the weights itself"
+_OWN_KERNELS = "Strata's own kernels compute the experts"
+_ONE_BATCH = "a layer's experts are fetched for one batch at a time"
+_TEXT_ONLY = "Strata loads only a model's language part, so input is text"
+_GENERATES = "Strata serves models that generate text"
+_OWN_CHUNK = "memory sets it for each step, up to --max-num-batched-tokens"
+_OWN_GRAPHS = "only whole decode steps get graphs, since prompts borrow memory that a graph would keep"
+
+# Argument: the values that are harmless, and why others are not.
+_ARGUMENTS: dict[str, tuple[tuple[Any, ...], str]] = {
+    "tensor_parallel_size": ((1,), _BY_LAYERS),
+    "pipeline_parallel_size": ((1,), _OWN_STAGES),
+    "data_parallel_size": ((1,), _BY_LAYERS),
+    "data_parallel_size_local": ((1,), _BY_LAYERS),
+    "data_parallel_rank": ((), _BY_LAYERS),
+    "data_parallel_backend": (("mp",), _BY_LAYERS),
+    "data_parallel_external_lb": ((False,), _BY_LAYERS),
+    "data_parallel_hybrid_lb": ((False,), _BY_LAYERS),
+    "prefill_context_parallel_size": ((1,), _BY_LAYERS),
+    "decode_context_parallel_size": ((1,), _BY_LAYERS),
+    "enable_expert_parallel": ((False,), _BY_LAYERS),
+    "enable_elastic_ep": ((False,), _BY_LAYERS),
+    "enable_eplb": ((False,), _BY_LAYERS),
+    "enable_fault_tolerance": ((False,), _BY_LAYERS),
+    "nnodes": ((1,), _BY_LAYERS),
+    "headless": ((False,), _BY_LAYERS),
+    "distributed_executor_backend": (("uni", "mp"), _BY_LAYERS),
+    "device_ids": ((), "--strata-gpus chooses the card"),
+    "gpu_memory_utilization": ((), "--strata-gpus 0:SIZE sets a cap, and --strata-reserve what stays free"),
+    "enable_extensible_kv_cache": ((False,), "Strata grows the KV cache itself"),
+    "enable_dbo": ((False,), _ONE_BATCH),
+    "ubatch_size": ((0, 1), _ONE_BATCH),
+    "moe_backend": (("auto",), _OWN_KERNELS),
+    "monokernel": ((False,), _OWN_KERNELS),
+    "model_impl": (("auto", "vllm"), "Strata runs vLLM's own model classes"),
+    "runner": (("auto", "generate"), _GENERATES),
+    "convert": (("auto", "none"), _GENERATES),
+    "enable_mm_embeds": ((False,), _TEXT_ONLY),
+    "mm_encoder_only": ((False,), _TEXT_ONLY),
+    "mm_processor_kwargs": (({},), _TEXT_ONLY),
+    "allowed_local_media_path": (("",), _TEXT_ONLY),
+    "ec_transfer_config": ((), _TEXT_ONLY),
+    "quantization": ((), _OWN_WEIGHTS),
+    "quantization_config": ((), _OWN_WEIGHTS),
+    "load_format": (("auto", "safetensors"), _OWN_WEIGHTS),
+    "cpu_offload_gb": ((0,), _OWN_WEIGHTS),
+    "offload_group_size": ((0,), _OWN_WEIGHTS),
+    "offload_backend": (("auto",), _OWN_WEIGHTS),
+    "enable_sleep_mode": ((False,), _OWN_WEIGHTS),
+    "enable_cumem_allocator": ((False,), _OWN_WEIGHTS),
+    "weight_transfer_config": ((), _OWN_WEIGHTS),
+    "lora_modules": (([],), "adapters cannot be applied to packed weights"),
+    "enable_lora": ((False,), "adapters cannot be applied to packed weights"),
+    "kv_transfer_config": ((), "a connector cannot follow KV pages that come and go"),
+    "kv_offloading_size": ((), "a connector cannot follow KV pages that come and go"),
+}
+
+
+def refuse_unsupported(args: Any) -> None:
+    for name, (harmless, reason) in _ARGUMENTS.items():
+        value = getattr(args, name, None)
+        if value is not None and value not in harmless:
+            _refuse(f"--{name.replace('_', '-')}", reason)
+    limits = args.limit_mm_per_prompt.values()
+    if any(limit.get("count", 1) if isinstance(limit, dict) else limit for limit in limits):
+        _refuse("--limit-mm-per-prompt above 0", _TEXT_ONLY)
+    if args.compilation_config.mode:
+        _refuse("torch.compile (--compilation-config mode)", "it would find nothing to fuse")
+    if args.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY):
+        _refuse(f"--compilation-config cudagraph_mode {args.compilation_config.cudagraph_mode.name}", _OWN_GRAPHS)
+    _refuse_draft_models(args)
+
+
+def refuse_with_gpu(args: Any) -> None:
+    if args.enable_chunked_prefill is False:
+        _refuse("On a GPU, --no-enable-chunked-prefill", "a prompt is cut to the memory that it can borrow")
+    if args.max_num_scheduled_tokens:
+        _refuse("On a GPU, --max-num-scheduled-tokens", _OWN_CHUNK)
+
+
+def _refuse(feature: str, reason: str) -> None:
+    raise StrataError(f"{feature} does not work with Strata: {reason}. Leave it out.")
+
+
+def _refuse_draft_models(args: Any) -> None:
+    """MTP has become Strata's own flags by now."""
+    given = [name for name in ("speculative_config", "spec_method", "spec_model", "spec_tokens") if getattr(args, name)]
+    if given and (args.spec_method or (args.speculative_config or {}).get("method")) not in ("ngram", "ngram_gpu"):
+        raise StrataError(
+            f"--{given[0].replace('_', '-')} works with Strata only for the methods mtp, ngram and ngram_gpu: "
+            "it loads no separate draft model."
+        )
+
+
+def refuse_with_stages(args: Any, settings: Settings) -> None:
+    for is_given, name, reason in (
+        (settings.trace, "--strata-trace", "a trace holds every layer of each step"),
+        (os.environ.get("VLLM_PP_LAYER_PARTITION"), "VLLM_PP_LAYER_PARTITION", "--strata-split sets the cuts"),
+        (args.distributed_executor_backend == "uni", "--distributed-executor-backend uni", "each is a process"),
+        (args.async_scheduling is False, "--no-async-scheduling", "they overlap their steps"),
+        (args.max_num_scheduled_tokens, "--max-num-scheduled-tokens", _OWN_CHUNK),
+    ):
+        if is_given:
+            raise StrataError(f"{name} does not work with several stages: {reason}. Leave it out, or use one card.")

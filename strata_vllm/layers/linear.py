@@ -1,0 +1,72 @@
+"""Dense layers whose weights stay in ggml's blocks."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from strata_kernels import reference
+from strata_kernels.matmul import dense
+from strata_kernels.quants.decoders import grid_of
+from strata_vllm.formats.gguf.weights import Weight
+from strata_vllm.models.common.gguf_model import GgufModel
+from strata_vllm.models.common.scope import EMBEDDING
+
+HEAD = "lm_head.weight"
+
+
+def head_sources(gguf: GgufModel) -> dict[str, Weight]:
+    name = HEAD if HEAD in gguf.dense else EMBEDDING
+    return {name: gguf.dense[name]}
+
+
+def _stack(parts: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """Joining them on the host first would take longer than reading them."""
+    heights = [len(part) for part in parts]
+    blocks = parts[0].new_empty(sum(heights), parts[0].shape[1], device=device)
+    for rows, part in zip(blocks.split(heights), parts, strict=True):
+        rows.copy_(part)
+    return blocks
+
+
+class PackedLinearMethod(LinearMethodBase):
+    """vLLM stacks several projections in one layer, and each can have its own type. The loader calls `load`."""
+
+    requires_device_loading = False
+
+    def __init__(self, sources: dict[str, Weight], device: torch.device) -> None:
+        self.sources = sources
+        self._device = device
+        self._parts: list[tuple[torch.Tensor, dense.PackedMatrix]] = []
+        self._input_order: torch.Tensor | None = None
+
+    def create_weights(self, layer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        layer.weight = torch.empty(0, 0)  # vLLM's layers look at its dtype and device; no parameter, as none is loaded
+
+    def tie_weights(self, layer: torch.nn.Module, embed_tokens: torch.nn.Module) -> torch.nn.Module:
+        return layer  # the head is read whole at every step, so it needs its own copy in VRAM
+
+    def load(self) -> None:
+        first = next(iter(self.sources.values()))
+        parts = [part for weight in self.sources.values() for part in weight.read_blocks()]
+        for qtype, alike in groupby(parts, key=lambda part: part[0]):
+            blocks = _stack([blocks for _, blocks in alike], self._device)
+            self._parts.append((blocks, dense.PackedMatrix(blocks.data_ptr(), qtype, len(blocks), first.shape[1])))
+            grid_of(qtype, self._device)
+        if (order := first.input_order) is not None:
+            self._input_order = order.to(self._device)
+
+    def apply(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        assert bias is None, "no architecture that is read from GGUF has biases"
+        x = x.contiguous()
+        if (order := self._input_order) is not None:
+            x = dense.reorder_columns(x, order) if x.is_cuda else x[:, order]
+        if not x.is_cuda:
+            outputs = [reference.linear(blocks, matrix.qtype, x) for blocks, matrix in self._parts]
+            return torch.cat(outputs, dim=-1).to(x.dtype)
+        widths = [matrix.num_rows for _, matrix in self._parts]
+        out = x.new_empty(len(x), sum(widths))
+        for (_, matrix), columns in zip(self._parts, out.split(widths, dim=1), strict=True):
+            dense.linear(matrix, x, columns)
+        return out

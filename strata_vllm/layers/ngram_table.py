@@ -1,0 +1,50 @@
+"""qwen4exp's n-gram table, left in its file. It can be 29 GB, of which a token needs 16 rows."""
+
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.models.qwen4_exp.common.ngram_embedding import Qwen4ExpPLEEmbedding
+
+from strata_kernels.host.row_reader import RowReader
+from strata_kernels.host.row_requests import RowDesk
+from strata_kernels.quants.decoders import grid_of
+from strata_vllm.layers.embedding import look_up_rows
+
+
+class GgufNgramTable(Qwen4ExpPLEEmbedding):
+    """vLLM names the rows a layer ahead. Meanwhile they are read, still packed, into pinned memory."""
+
+    supports_prefetch = True
+
+    def __init__(self, *args: Any, num_ngram_heads: int, max_total_tokens: int, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        weights = get_current_vllm_config().quant_config.weights
+        table = weights.checkpoint.gguf.ngram_table
+        self._qtype, self._num_heads, self._device = table.qtype, num_ngram_heads, weights.device
+        row_bytes, most_rows = table.qtype.num_bytes(self.embedding_dim), max_total_tokens * num_ngram_heads
+        self._staged = weights.host.allocate(most_rows * row_bytes)
+        ids = weights.host.allocate(most_rows * torch.int64.itemsize).data.view(torch.int64)
+        reader = RowReader(table.path, table.offset, table.shape[0], row_bytes)
+        self._desk = weights.row_desk = RowDesk(reader, ids, self._staged.data)
+        grid_of(table.qtype, weights.device)
+
+    def allocate_embedding_weight(self, num_embeddings: int, embedding_dim: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(0, 0, dtype=dtype)
+
+    def start_prefetch(self, ngram_ids: torch.Tensor) -> None:
+        if self._desk.is_open:
+            self._desk.post(ngram_ids)
+        else:  # there is no card
+            self._desk.reader.read(ngram_ids.flatten(), self._staged.data)
+
+    def finalize_prefetch(self, total_tokens: int) -> torch.Tensor:
+        if self._desk.is_open:
+            self._desk.wait()
+        return self.staged_rows(total_tokens)
+
+    def staged_rows(self, num_tokens: int) -> torch.Tensor:
+        out = torch.empty(
+            num_tokens * self._num_heads, self.embedding_dim, dtype=self.params_dtype, device=self._device
+        )
+        return look_up_rows(self._staged, self._qtype, None, out).view(num_tokens, -1)

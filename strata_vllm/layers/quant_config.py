@@ -1,0 +1,76 @@
+"""vLLM asks its quantization config how to hold and apply each layer. Strata answers for both file formats."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from strata_vllm.layers.linear import PackedLinearMethod, head_sources
+from strata_vllm.layers.routed_experts import TieredExpertsMethod
+from strata_vllm.layers.weights import ModelWeights
+
+
+class StrataQuantConfig(QuantizationConfig):
+    weights: ModelWeights  # attached by the worker
+
+    def get_name(self) -> str:
+        return "strata"
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 75
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "StrataQuantConfig":
+        return cls()
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        gguf = self.weights.checkpoint.gguf
+        if isinstance(layer, RoutedExperts):
+            return TieredExpertsMethod(layer.moe_config, self.weights)
+        if isinstance(layer, ParallelLMHead) and gguf:
+            return PackedLinearMethod(head_sources(gguf), self.weights.device)
+        if not isinstance(layer, LinearBase):
+            return None
+        if gguf:
+            parent, _, leaf = re.sub(r"^mtp\.layers\.\d+", "mtp.layers.0", prefix).rpartition(".")
+            parts = self.packed_modules_mapping.get(leaf, [leaf])
+            sources = {name: self.weights.gguf_dense[name] for name in (f"{parent}.{part}.weight" for part in parts)}
+            if any(weight.is_packed for weight in sources.values()):
+                method_class = _IndexerMethod if leaf == "index_qk_proj" else PackedLinearMethod
+                return method_class(sources, self.weights.device)
+        return _FloatIndexerMethod() if gguf and prefix.endswith("index_qk_proj") else UnquantizedLinearMethod()
+
+
+@contextmanager
+def loading_draft(weights: ModelWeights) -> Iterator[None]:
+    """Some draft models make a quantization config of their own, so for this long every one knows the weights."""
+    StrataQuantConfig.weights, weights.is_loading_draft = weights, True
+    try:
+        yield
+    finally:
+        del StrataQuantConfig.weights
+        weights.is_loading_draft = False
+
+
+# vLLM merges the sparse-attention indexer's projection into q, k and v when their methods have the same class. A GGUF
+# gives it types of its own, so it gets classes of its own.
+class _IndexerMethod(PackedLinearMethod):
+    pass
+
+
+class _FloatIndexerMethod(UnquantizedLinearMethod):
+    pass

@@ -1,0 +1,112 @@
+"""vLLM's routed experts, with no weights of its own. Routing and shared experts stay vLLM's."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+from strata_kernels.experts.compute import ExpertShape
+from strata_vllm.errors import StrataError
+from strata_vllm.experts.host import HostExperts
+from strata_vllm.formats.gguf.experts import LayerExperts, run_starts
+from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN
+from strata_vllm.formats.hf_config import num_experts as count_experts
+from strata_vllm.layers.floats import FLOAT_TYPES
+from strata_vllm.layers.weights import ModelWeights
+
+_SHARDS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # by vLLM's names for them
+
+
+class TieredExpertsMethod(FusedMoEMethodBase):
+    requires_device_loading = False
+
+    def __init__(self, moe: Any, weights: ModelWeights) -> None:
+        super().__init__(moe)
+        self._weights = weights
+        self._index = -1
+        self._run_starts = [0]  # with several, the layers that hold them follow the one at `_index`
+        self._missing: set[tuple[int, str]] = set()
+
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        return torch.int32
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        return None
+
+    def create_weights(
+        self,
+        layer: RoutedExperts,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        is_plain = not (self.moe.has_bias or layer.apply_router_weight_on_input or layer.swiglu_limit)
+        if layer.activation.value != "silu" or not is_plain or hidden_size % 8:
+            raise StrataError(f"{layer.layer_name} is not a plain SwiGLU expert layer, the only kind that Strata runs.")
+        if self._weights.checkpoint.gguf:
+            return  # the loader calls `load`
+        shape = ExpertShape(hidden_size, intermediate_size_per_partition, *[FLOAT_TYPES[params_dtype]] * 3)
+        experts = self._adopt(HostExperts(shape, num_experts))
+        self._weights.hold(lambda: experts.allocate(self._weights.host))
+        self._missing = {(expert, shard) for expert in range(num_experts) for shard in _SHARDS}
+        for name in ("w13_weight", "w2_weight"):  # vLLM's loaders find their way to each expert through these
+            stub = torch.nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
+            stub.weight_loader = self._load_matrix
+            layer.register_parameter(name, stub)
+
+    def load(self, source: LayerExperts) -> None:
+        size = count_experts(self._weights.checkpoint.config)
+        self._run_starts = run_starts(source.gate.num_experts, size)
+        for run in source.in_runs(size):
+            experts = self._adopt(HostExperts.in_gguf(run))
+            self._weights.hold(partial(experts.hold_gguf, run, self._weights.host))
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if self._missing:
+            expert, shard = min(self._missing)
+            raise StrataError(
+                f"{self._weights.checkpoint.path} lacks {_SHARDS[shard]} of expert {expert} in {layer.layer_name}. "
+                f"{DOWNLOAD_AGAIN}"
+            )
+
+    def apply(
+        self, layer: RoutedExperts, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared: Any
+    ) -> torch.Tensor:
+        run, x, topk_weights = self._weights.run_experts, x.contiguous(), topk_weights.contiguous()
+        assert run is not None
+        if len(self._run_starts) == 1:
+            return run(self._index, x, topk_ids.contiguous(), topk_weights)
+        size, total = self._weights.expert_layers[self._index].num_experts, torch.zeros_like(x, dtype=torch.float32)
+        for number, first in enumerate(self._run_starts):
+            ids = torch.where(topk_ids // size == number, topk_ids - first, -1)  # -1 routes nowhere
+            total += run(self._index + number, x, ids.contiguous(), topk_weights)
+        return total.to(x.dtype)
+
+    def _adopt(self, experts: HostExperts) -> HostExperts:
+        if self._index < 0:
+            self._index = len(self._weights.expert_layers)
+        self._weights.expert_layers.append(experts)
+        return experts
+
+    def _load_matrix(
+        self,
+        param: torch.Tensor,
+        loaded_weight: torch.Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool:
+        experts, place = self._weights.expert_layers[self._index], (list(_SHARDS).index(shard_id), expert_id)
+        if experts.matrices:
+            experts.matrices[place[0]].blocks(expert_id).view(param.dtype).copy_(loaded_weight)
+        elif loaded_weight.dtype == param.dtype:
+            files = self._weights.checkpoint.files
+            experts.paths[place], experts.offsets[place] = self._weights.file_views.locate(loaded_weight, files)
+        self._missing.discard((expert_id, shard_id))
+        return True

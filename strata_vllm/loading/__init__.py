@@ -1,1 +1,0 @@
-"""Putting weights where they belong, through vLLM's quantization and loader seams."""

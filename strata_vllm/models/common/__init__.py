@@ -1,0 +1,1 @@
+"""From a model's files and its family to a checked checkpoint."""

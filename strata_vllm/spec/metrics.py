@@ -1,0 +1,70 @@
+"""Every metric that Strata exports."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from strata_vllm.device.host_memory import HostMemory
+    from strata_vllm.experts.store import ExpertStore
+
+
+class Sample(NamedTuple):
+    family: str
+    value: float
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # as scraped
+    kind: Literal["counter", "gauge"]
+    help: str
+
+    def sample(self, value: float, **labels: str) -> Sample:
+        return Sample(self.name, value, labels)
+
+
+ALL = (
+    ROUTED := Family("strata_routed_experts_total", "counter", "Uses of a routed expert, by where it was served from."),
+    DECLINED := Family(
+        "strata_helper_declined_total", "counter", "Uses of a helper's expert that it had no time for, by stage."
+    ),
+    MOVED := Family(
+        "strata_link_bytes_total", "counter", "Expert bytes moved from RAM to a card, by the way they went."
+    ),
+    WAITED := Family("strata_lane_wait_seconds_total", "counter", "Time that steps waited for a lane."),
+    SLOTS := Family("strata_cache_slots", "gauge", "Experts that the cache has room for now."),
+    EVICTIONS := Family("strata_cache_evictions_total", "counter", "Experts that gave their slot to another."),
+    LENT := Family("strata_cache_pages_lent_total", "counter", "Cache pages given to prompts and conversations."),
+    SHED := Family("strata_cache_pages_shed_total", "counter", "Cache pages given up because the card ran low."),
+    FREE := Family("strata_vram_free_bytes", "gauge", "The lesser of the card's free memory and its cap's."),
+    LOWEST_FREE := Family("strata_vram_free_low_water_bytes", "gauge", "The least free VRAM sampled since the start."),
+    LEDGER := Family("strata_vram_ledger_bytes", "gauge", "What a card's memory goes to."),
+    CHUNK := Family("strata_prompt_chunk_tokens", "gauge", "The longest prompt chunk that memory allows now."),
+    OUT_OF_MEMORY := Family("strata_out_of_memory_total", "counter", "Steps that ran out of VRAM and were recomputed."),
+    STALLS := Family("strata_stalls_total", "counter", "Steps that made no progress for a long time."),
+    EXPERTS := Family("strata_model_experts", "gauge", "Routed experts in the model, over all its layers."),
+    RAM := Family("strata_ram_weights_bytes", "gauge", "Weights held in RAM."),
+    RAM_SLOTS := Family("strata_ram_slots", "gauge", "Experts that RAM has room for."),
+    DISK := Family("strata_disk_read_bytes_total", "counter", "Expert bytes read from the model's files into RAM."),
+    DRAFT_STEPS := Family("strata_draft_steps_total", "counter", "Requests' decode steps, by their number of drafts."),
+    DRAFTS := Family("strata_draft_tokens_total", "counter", "Drafts, by their place in the window and their fate."),
+    STEP_TOKENS := Family("strata_draft_step_tokens_total", "counter", "Tokens that those decode steps gave."),
+    RESTORED := Family("strata_disk_cache_restored_tokens_total", "counter", "Prompt tokens restored from disk."),
+    STORED := Family("strata_disk_cache_size_bytes", "gauge", "Conversations in the state folder, at the last save."),
+    STORE_MOVED := Family("strata_disk_cache_bytes_total", "counter", "Conversations' bytes read and written."),
+    STORE_EVICTIONS := Family("strata_disk_cache_evictions_total", "counter", "Spans deleted to keep to the limit."),
+    REJECTED := Family("strata_disk_cache_rejected_total", "counter", "Entries that a restore found damaged or gone."),
+    UNSAVED := Family("strata_disk_cache_failed_saves_total", "counter", "Saves that the disk or the limit refused."),
+    PLAN := Family("strata_plan_info", "gauge", "How the model is placed, in the labels."),
+)
+
+
+def host_samples(store: "ExpertStore", host: "HostMemory") -> list[Sample]:
+    """With a GPU or without."""
+    return [
+        EXPERTS.sample(len(store.layers) * store.num_experts),
+        RAM.sample(host.num_bytes),
+        RAM_SLOTS.sample(store.num_resident),
+        DISK.sample(store.bytes_read),
+    ]

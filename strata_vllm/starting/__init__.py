@@ -1,1 +1,0 @@
-"""What makes a start quick, and tells the user how far it is."""

@@ -1,0 +1,1 @@
+"""Processes and files, for any layer."""
