@@ -26,7 +26,7 @@ compile-check: setup
 $(UV):
 	$(PYTHON) -m pip install --quiet --target .tools/uv uv
 
-.venv/installed: pyproject.toml $(wildcard kernels/strata_kernels/native/*.[ch]) | $(UV)
+.venv/installed: pyproject.toml $(wildcard kernels/strata_kernels/*/*.[ch]) | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
 	$(UV) pip install --quiet --compile-bytecode --python .venv --reinstall-package strata-vllm --editable '.[dev]'
 	touch $@

@@ -1,9 +1,7 @@
 """The entry points that vLLM calls in each of its processes. Until Strata is asked for, they only add its flags."""
 
 from strata_patches import hidden_packages
-from strata_vllm.launch import forking as server
-from strata_vllm.launch import platform as selection
-from strata_vllm.launch import wsl
+from strata_vllm.launch import forking, platform, wsl
 from strata_vllm.system import lifeline
 
 
@@ -27,6 +25,6 @@ def register() -> None:
 def select_platform() -> str | None:
     lifeline.end_with_server()  # a spawned engine comes here first, long before it has imported vLLM
     hidden_packages.apply_inherited()
-    server.prefer_fork()
+    forking.prefer_fork()
     wsl.pin_vllms_buffers()
-    return selection.select_platform()
+    return platform.select_platform()

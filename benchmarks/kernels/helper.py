@@ -97,7 +97,7 @@ class Layers:
     def _counts(self) -> np.ndarray:
         ours = self.runner.cache.counters.tolist()
         counts = [ours[Counter.FETCHED] + ours[Counter.STREAMED], 0, 0, 0]
-        for helper in self.runner.crew.helpers:
+        for helper in self.runner.helpers.members:
             theirs = helper.cache.counters.tolist()
             counts[1:] = theirs[HelperCounter.TAKEN], theirs[HelperCounter.DECLINED], int(helper.stopwatch[1])
         return np.array(counts)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn import functional
 
+from strata_kernels.experts import activation
 from strata_kernels.quants import ggml
 from strata_kernels.quants.types import QuantType
 
@@ -13,8 +14,10 @@ _EXPANDED_WEIGHTS = 1 << 21  # stays in the L3
 
 def linear(blocks: torch.Tensor, qtype: QuantType, x: torch.Tensor) -> torch.Tensor:
     """float32 `x @ weights.T`, for uint8 `blocks` [rows, row bytes]."""
-    x, step = x.float(), max(1, _EXPANDED_WEIGHTS // x.shape[-1])
-    return torch.cat([functional.linear(x, ggml.dequantize(rows, qtype)) for rows in blocks.split(step)], dim=-1)
+    x, rows_at_once = x.float(), max(1, _EXPANDED_WEIGHTS // x.shape[-1])
+    return torch.cat(
+        [functional.linear(x, ggml.dequantize(rows, qtype)) for rows in blocks.split(rows_at_once)], dim=-1
+    )
 
 
 def experts(
@@ -28,6 +31,6 @@ def experts(
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
         gate, up, down = matrices(expert)
-        middle = functional.silu(linear(*gate, x[tokens])) * linear(*up, x[tokens])
+        middle = activation.reference(linear(*gate, x[tokens]), linear(*up, x[tokens]))
         total.index_add_(0, tokens, linear(*down, middle) * weights[tokens, choices, None])
     return total.to(x.dtype)

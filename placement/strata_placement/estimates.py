@@ -9,11 +9,11 @@ from strata_placement.sizes import MIB
 Config = Mapping[str, Any]
 
 
-def prompt_cost(config: Config, staging_bytes: int) -> PromptCost:
-    """`staging_bytes` holds one layer's experts. Activations are 16-bit, and about a dozen copies are alive at once."""
+def prompt_cost(config: Config, prefetch_bytes: int) -> PromptCost:
+    """`prefetch_bytes` holds one layer's experts. Activations are 16-bit, and about a dozen copies are alive at once."""
     hidden = config["hidden_size"]
     streams, top_k = config.get("hc_count") or 1, config.get("num_experts_per_tok") or 8
-    return PromptCost(staging_bytes + 192 * MIB, 2 * hidden * (8 * streams + top_k + 12))
+    return PromptCost(prefetch_bytes + 192 * MIB, 2 * hidden * (8 * streams + top_k + 12))
 
 
 def kv_values(config: Config) -> int:

@@ -46,7 +46,7 @@ class PromptCost:
         return max(0, num_bytes - self.fixed) // self.per_token
 
 
-class Funds(NamedTuple):
+class Headroom(NamedTuple):
     """What a card has for KV blocks and a step's tokens together, and what each of those takes."""
 
     num_bytes: int
@@ -70,8 +70,8 @@ def choose_chunk(cost: PromptCost, lendable: int, largest: int) -> int:
 def longest_chunks(fixed: Any, per_token: Any, lendable: Any) -> np.ndarray:
     """`choose_chunk` with no upper limit, on numbers or arrays."""
     num_bytes = np.maximum(lendable * 3 // 4 - fixed, np.minimum(WORTHWHILE_CHUNK * per_token, lendable - fixed))
-    step = np.where(num_bytes >= 1024 * per_token, 1024, SMALLEST_CHUNK)
-    return np.maximum(SMALLEST_CHUNK, num_bytes // (step * per_token) * step)
+    multiple = np.where(num_bytes >= 1024 * per_token, 1024, SMALLEST_CHUNK)
+    return np.maximum(SMALLEST_CHUNK, num_bytes // (multiple * per_token) * multiple)
 
 
 def conversation_limit(room: int, cost: PromptCost) -> int:

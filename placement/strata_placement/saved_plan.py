@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import tempfile
 from dataclasses import astuple
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from strata_placement.atomic import atomically
 from strata_placement.cards import Card
 from strata_placement.errors import PlanError
 from strata_placement.ledger import LARGEST_CHUNK, SMALLEST_CHUNK
@@ -83,9 +83,6 @@ def read_saved_plan(path: Path, model: Model) -> SavedPlan | None:
 
 
 def write_saved_plan(path: Path, saved: SavedPlan) -> None:
-    """The file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_text(saved.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+    with atomically(path) as scratch:
+        scratch.write_text(saved.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -100,15 +100,15 @@ def _check_roles(problem: Problem, stages: list[int], helpers: list[int]) -> Non
 
 
 def _find_cards(saved: list[SavedCard], cards: Sequence[Card]) -> list[int]:
-    """Each saved card's place in `cards`. The likest pairs are matched first."""
-    pairs = sorted(
+    """Each saved card's place in `cards`. The likest are matched first."""
+    matches = sorted(
         (_distance(old, card), i, j)
         for i, old in enumerate(saved)
         for j, card in enumerate(cards)
         if _is_same(old, card)
     )
     found: dict[int, int] = {}
-    for _, i, j in pairs:
+    for _, i, j in matches:
         if i not in found and j not in found.values():
             found[i] = j
     if gone := [old for i, old in enumerate(saved) if i not in found]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from strata_placement.atomic import atomically
 from strata_vllm.system.private_files import open_private
 
 FOLDER, DESCRIPTION, PARTIAL = "conversations", "model.json", "partial"
@@ -92,15 +93,8 @@ class Entries:
 
     def _replace(self, path: Path, *parts: bytes | memoryview) -> None:
         """Nothing is synced: a file that a power cut leaves incomplete fails its checksum."""
-        partial = self.folder.parent / PARTIAL
-        try:
-            with open_private(partial) as file:
-                file.writelines(parts)
-            partial.replace(path)
-        except OSError:
-            with suppress(OSError):
-                partial.unlink()
-            raise
+        with atomically(path, self.folder.parent / PARTIAL) as scratch, open_private(scratch) as file:
+            file.writelines(parts)
 
 
 def _header(span: Span, layer: str, form: str, payload: memoryview) -> bytes:

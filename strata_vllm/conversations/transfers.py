@@ -20,7 +20,7 @@ from strata_vllm.conversations.messages import Job, Jobs, Saved
 from strata_vllm.conversations.pending import Abandoned, Begun, PendingJobs
 from strata_vllm.conversations.runs import Run, runs_of
 from strata_vllm.conversations.space import SPAN_BYTES, Space, mark_used, on_disk
-from strata_vllm.spec import metrics as families
+from strata_vllm.spec import metrics
 from strata_vllm.spec.metrics import Sample
 
 logger = init_logger(f"vllm.{__name__}")
@@ -100,13 +100,13 @@ class Transfers:
 
     def samples(self, is_first_stage: bool) -> Iterator[Sample]:
         if is_first_stage:
-            yield families.RESTORED.sample(self._restored_tokens)
-        yield families.STORED.sample(self._space.num_bytes)
-        yield families.STORE_MOVED.sample(self._bytes_read, way="read")
-        yield families.STORE_MOVED.sample(self._bytes_written, way="written")
-        yield families.STORE_EVICTIONS.sample(self._space.num_evicted)
-        yield families.REJECTED.sample(self._num_rejected)
-        yield families.UNSAVED.sample(self._num_unsaved)
+            yield metrics.RESTORED.sample(self._restored_tokens)
+        yield metrics.STORED.sample(self._space.num_bytes)
+        yield metrics.STORE_MOVED.sample(self._bytes_read, way="read")
+        yield metrics.STORE_MOVED.sample(self._bytes_written, way="written")
+        yield metrics.STORE_EVICTIONS.sample(self._space.num_evicted)
+        yield metrics.REJECTED.sample(self._num_rejected)
+        yield metrics.UNSAVED.sample(self._num_unsaved)
 
     def _make_way(self) -> None:
         """Saves hold their blocks, and a request is waiting for some."""

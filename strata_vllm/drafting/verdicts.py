@@ -8,7 +8,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from strata_placement.acceptance import Verdict
 from strata_vllm.drafting.speculator import Speculator
-from strata_vllm.spec import metrics as families
+from strata_vllm.spec import metrics
 from strata_vllm.spec.metrics import Sample
 
 _OUTCOMES = ("accepted", "rejected", "dropped")
@@ -43,12 +43,12 @@ class Verdicts:
 
     def samples(self) -> Iterator[Sample]:
         for length in range(self._most + 1):
-            yield families.DRAFT_STEPS.sample(self._steps[length], length=str(length))
+            yield metrics.DRAFT_STEPS.sample(self._steps[length], length=str(length))
         for position in range(self._most):
             for outcome in _OUTCOMES:
                 count = self._drafts[position, outcome]
-                yield families.DRAFTS.sample(count, position=str(position + 1), outcome=outcome)
-        yield families.STEP_TOKENS.sample(self._tokens)
+                yield metrics.DRAFTS.sample(count, position=str(position + 1), outcome=outcome)
+        yield metrics.STEP_TOKENS.sample(self._tokens)
 
     def _count(self, verdicts: list[Verdict]) -> list[Verdict]:
         for length, confidences, num_accepted in verdicts:

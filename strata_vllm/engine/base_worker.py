@@ -18,7 +18,7 @@ from strata_kernels.accept_drafts import accept_drafts
 from strata_kernels.quants import ggml
 from strata_patches import dropped_drafts, routing_forms, seeded_drafts
 from strata_placement import estimates
-from strata_placement.ledger import Funds
+from strata_placement.ledger import Headroom
 from strata_vllm.conversations.transfers import Transfers
 from strata_vllm.conversations.worker_side import open_transfers
 from strata_vllm.device.host_memory import HostMemory
@@ -113,8 +113,8 @@ class StrataWorker(Worker, ABC):
             self.host_side = HostSide(
                 self.weights, self.get_model(), settings, self.vllm_config, self.has_card, watch, part
             )
-        if checkpoint.gguf and (desk := self.weights.row_desk):
-            self._read_ahead = NgramReadAhead(desk.reader, NgramHash.of(checkpoint.gguf))
+        if checkpoint.gguf and (row_requests := self.weights.row_requests):
+            self._read_ahead = NgramReadAhead(row_requests.reader, NgramHash.of(checkpoint.gguf))
         if part:
             self.stage = Stage(self.assignments, self.rank, self.model_runner, self.host_side.team)
             self._pp_transport = self.stage.hidden_states
@@ -148,7 +148,7 @@ class StrataWorker(Worker, ABC):
     def rehearse_stock_warm_up(self) -> None:
         """The steps with which vLLM compiles its own kernels, and those that get graphs."""
 
-    def funds(self) -> list[Funds]:
+    def headroom(self) -> list[Headroom]:
         """Its card's, if it has one."""
         return []
 
@@ -185,7 +185,7 @@ class StrataWorker(Worker, ABC):
         output = self._execute(step)
         self._start_transfers(step)
         if self.stage:
-            self.stage.pass_on(self._has_failed, self.funds(), self._check_sources)
+            self.stage.pass_on(self._has_failed, self.headroom(), self._check_sources)
         if self.host_side.trace and self.model_runner.execute_model_state is not None:
             torch.accelerator.synchronize()
             self.host_side.trace.write_step(num_tokens)
@@ -196,13 +196,13 @@ class StrataWorker(Worker, ABC):
         state = self.model_runner.execute_model_state
         read_verdicts = self._verdicts.expect(state.input_batch) if self._verdicts and state else None
         del state  # it holds the step's tensors, which a step that runs out of memory must give up
-        upstream_funds = self.stage.upstream_funds if self.stage else ()
+        upstream_headroom = self.stage.upstream_headroom if self.stage else ()
 
         def finish(output: ModelRunnerOutput) -> ModelRunnerOutput:
             output = self._finish(output)
             if output is not None:
                 output = StepOutput.of(output)
-                output.funds = [*upstream_funds, *self.funds()]
+                output.headroom = [*upstream_headroom, *self.headroom()]
                 output.verdicts = read_verdicts(output) if read_verdicts else ()
             return self.transfers.report(output) if self.transfers else output
 

@@ -17,7 +17,7 @@ from strata_kernels.host import mailbox
 from strata_patches import dry_launches, kv_allocation, paused_graphs, plain_hyper_connections
 from strata_placement import estimates
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
-from strata_placement.ledger import Funds
+from strata_placement.ledger import Headroom
 from strata_placement.sizes import MIB
 from strata_vllm.device.cards import Card
 from strata_vllm.device.driver import Driver
@@ -28,7 +28,7 @@ from strata_vllm.engine.base_worker import StrataWorker
 from strata_vllm.engine.helper_cards import HelperCards, sizes_for
 from strata_vllm.engine.messages import PendingOutput, StepNotes, StepOutput, added_blocks
 from strata_vllm.engine.patience import Patience
-from strata_vllm.engine.warmup import prompts as warmup
+from strata_vllm.engine.warmup import prompts
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.lanes.host import HostLane, WaitRanOut
@@ -103,7 +103,7 @@ class ElasticWorker(StrataWorker):
     @ends_a_stage_on_error
     def compile_or_warm_up_model(self) -> Any:
         self.experts.is_warming_up = True
-        warmup.warm_up_prompts(self)
+        prompts.warm_up_prompts(self)
         if self.stage:
             self.stage.warm_up()
         times = super().compile_or_warm_up_model()
@@ -119,7 +119,7 @@ class ElasticWorker(StrataWorker):
             startup.measure_helpers(self)
         self.memory.open(self.host_side.ranking)
         self.host_side.keep_saving_profile(self.experts.cache.count_uses)
-        self.vllm_config.additional_config[FUNDS_KEY] = self.funds()  # until a step's output says otherwise
+        self.vllm_config.additional_config[FUNDS_KEY] = self.headroom()  # until a step's output says otherwise
         startup.log_plan(self)
         self.helper_cards.log(self._gauge)
         self._guard = Guard(self.driver, self.memory)
@@ -127,8 +127,8 @@ class ElasticWorker(StrataWorker):
         self.monitor = self._start_monitor(self._probe)
         return times
 
-    def funds(self) -> list[Funds]:
-        return [self.memory.funds] if self.memory.funds else []
+    def headroom(self) -> list[Headroom]:
+        return [self.memory.headroom] if self.memory.headroom else []
 
     def shutdown(self) -> None:
         if self._guard:
@@ -138,7 +138,7 @@ class ElasticWorker(StrataWorker):
     def forget_partial_step(self) -> None:
         """Clear what a forward pass that raised has left behind."""
         self.driver.synchronize()
-        self.experts.crew.forget_partial_step()
+        self.experts.helpers.forget_partial_step()
         self.model_runner.execute_model_state = None
         for module in (*self.get_model().modules(), *(self.speculator.model.modules() if self.speculator else ())):
             if isinstance(module, SharedExperts):
@@ -154,18 +154,18 @@ class ElasticWorker(StrataWorker):
         cache = ExpertCache(self.driver, side.store, settings.cache, self.weights.num_trunk_layers)
         max_decode_tokens = max([MIN_DECODE_TOKENS, *(self.compilation_config.cudagraph_capture_sizes or ())])
         lane = None
-        if side.team or side.store.handle or self.weights.row_desk:
+        if side.team or side.store.handle or self.weights.row_requests:
             max_tokens = max(max_decode_tokens, LONG_PAIRS_PER_EXPERT * side.store.num_experts // side.top_k)
             max_tokens = max(max_tokens, self.scheduler_config.max_num_seqs)  # the draft's layer has a row for each
             host, dtype = self.weights.host, self.model_config.dtype
-            lane = HostLane(side.store, side.team, host, dtype, max_tokens, side.top_k, self.weights.row_desk)
+            lane = HostLane(side.store, side.team, host, dtype, max_tokens, side.top_k, self.weights.row_requests)
             if self.stage:
                 self.stage.wake_lane = lane.wake
         largest_chunk, dtype = self.scheduler_config.max_num_batched_tokens, self.model_config.dtype
         sizes = sizes_for(side.top_k, max_decode_tokens, largest_chunk)
         helpers = self.helper_cards.open(self._open_helper_driver, self.driver, cache, self.weights.host, dtype, sizes)
         self.experts = GpuExperts(self.driver, cache, max_decode_tokens, lane, side.routers, helpers)
-        cost = estimates.prompt_cost(self.weights.checkpoint.config, cache.staging.num_bytes)
+        cost = estimates.prompt_cost(self.weights.checkpoint.config, cache.prefetch_layout.num_bytes)
         reserve = self.assignment.card.reserve if self.assignment.card else settings.reserve
         self.memory = VramManager(self.driver, self._gauge, self.experts, reserve, cost, largest_chunk)
         self.memory.helpers = self.helper_cards.memories

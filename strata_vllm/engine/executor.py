@@ -49,7 +49,7 @@ class StageExecutor(MultiprocExecutor):
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
-        self.vllm_config.additional_config[FUNDS_KEY] = list(chain(*self.collective_rpc("funds")))
+        self.vllm_config.additional_config[FUNDS_KEY] = list(chain(*self.collective_rpc("headroom")))
         return times
 
 

@@ -7,7 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
 from strata_placement.acceptance import Verdict
-from strata_placement.ledger import Funds
+from strata_placement.ledger import Headroom
 from strata_vllm.conversations.messages import blocks_to_load
 from strata_vllm.memory.kv_pages import new_blocks
 
@@ -21,7 +21,7 @@ class StepNotes:
     spare_blocks: Sequence[int] = ()  # held by a request, but out of use in this step
     woken_blocks: Sequence[int] = ()  # spare before, and in use now
     least_confidence: float = 0.0  # for the drafts that follow this step
-    is_alone: bool = False  # no other step can run beside it, on another stage
+    is_only_step: bool = False  # no other step can run beside it, on another stage
 
     def attach(self, step: SchedulerOutput) -> None:
         step.strata_notes = self
@@ -44,7 +44,7 @@ class StepOutput(ModelRunnerOutput):
 
     has_failed: bool = False  # it ran out of memory, or the card gave up waiting for the host
     verdicts: Sequence[Verdict] = ()  # one for each request that decoded
-    funds: Sequence[Funds] = ()  # of each stage that has a card
+    headroom: Sequence[Headroom] = ()  # of each stage that has a card
 
     @classmethod
     def of(cls, output: ModelRunnerOutput) -> "StepOutput":

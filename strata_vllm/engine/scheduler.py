@@ -1,4 +1,4 @@
-"""vLLM's scheduler, following the worker: the chunk it can fund, steps it could not run, and drafts."""
+"""vLLM's scheduler, following the worker: the chunk it can afford, steps it could not run, and drafts."""
 
 import time
 from dataclasses import replace
@@ -48,10 +48,10 @@ class SyncStrataScheduler(Scheduler):
         step = super().schedule(*args, **kwargs)
         self.max_num_scheduled_tokens, self.max_num_active_reqs = limits
         is_due = self._retention.is_due(is_idle=not self.running)
-        is_alone = all(
+        is_only_step = all(
             request.request_id in step.num_scheduled_tokens and not request.is_prefill_chunk for request in self.running
         )
-        notes = StepNotes(self._attempt, self._retention.trim() if is_due else None, is_alone=is_alone)
+        notes = StepNotes(self._attempt, self._retention.trim() if is_due else None, is_only_step=is_only_step)
         if self.draft_lengths:
             spare, woken = self._spare_states.after(step, [request.request_id for request in self.running])
             least = self.draft_lengths.least_confidence
@@ -67,8 +67,8 @@ class SyncStrataScheduler(Scheduler):
         if isinstance(output, StepOutput):
             if self.draft_lengths and step.num_scheduled_tokens:
                 self.draft_lengths.observe(step, output.verdicts)
-            if output.funds:
-                self._budget.funds = output.funds
+            if output.headroom:
+                self._budget.headroom = output.headroom
             if output.has_failed and step.strata_notes.attempt == self._attempt:
                 hopeless = self._start_again(step)
             for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):

@@ -37,7 +37,7 @@ def conversation_capacity(worker: "ElasticWorker") -> int:
     worker.driver.synchronize()
     inputs = worker.stage.hidden_states.inputs.values() if worker.stage else ()
     memory.token_buffers = adopt_token_buffers(worker.driver, worker.get_model(), worker.speculator, inputs)
-    worker.experts.release_staging()
+    worker.experts.release_prefetch_buffer()
     worker.driver.release_torch_cache()
 
     room = memory.gauge.free_bytes() - memory.reserve - SLACK_BYTES - GRAPH_BYTES

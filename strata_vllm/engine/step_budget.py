@@ -10,13 +10,13 @@ from vllm.config import VllmConfig
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from strata_placement.ledger import SMALLEST_CHUNK, Funds
+from strata_placement.ledger import SMALLEST_CHUNK, Headroom
 from strata_vllm.launch.settings import FUNDS_KEY
 
 
 class StepBudget:
     def __init__(self, config: VllmConfig, kv_config: KVCacheConfig) -> None:
-        self.funds: Sequence[Funds] = config.additional_config.get(FUNDS_KEY, ())  # by stage
+        self.headroom: Sequence[Headroom] = config.additional_config.get(FUNDS_KEY, ())  # by stage
         self._blocks: set[int] = set()  # that have memory, or may get it back without notice
         self._capacity = kv_config.num_blocks
         self._chunk_blocks = self._arrival_blocks = 0  # for each prompt in a step, and besides for a new one
@@ -41,7 +41,7 @@ class StepBudget:
 
         Each chunk streams the experts again, so no request joins a prompt whose chunk it would shorten.
         """
-        chunk = min([largest, *(funds.chunk for funds in self.funds)])
+        chunk = min([largest, *(stage.chunk for stage in self.headroom)])
         num_wanted, num_joining = sum(running), 0
         for num_tokens in waiting:
             num_wanted += num_tokens
@@ -54,5 +54,5 @@ class StepBudget:
         added = (num_running + num_joining) * self._chunk_blocks + num_joining * self._arrival_blocks
         held = len(self._blocks) + added
         # Blocks cannot pass the capacity, so either bound will do.
-        each = (max(funds.tokens(held, self._token_blocks), funds.tokens(self._capacity)) for funds in self.funds)
+        each = (max(stage.tokens(held, self._token_blocks), stage.tokens(self._capacity)) for stage in self.headroom)
         return max(SMALLEST_CHUNK, min(each, default=sys.maxsize))

@@ -6,7 +6,7 @@ import torch
 from strata_kernels.cache.lookup import DEAL_UNIT, Counter, History, LayerLookup, Placement, Sources
 from strata_placement.deal import Deal
 from strata_vllm.device.driver import Driver
-from strata_vllm.experts.lanes.prefetch import StagingLayout
+from strata_vllm.experts.lanes.prefetch import PrefetchLayout
 from strata_vllm.experts.pool import SlotPool
 from strata_vllm.experts.pools import Pools
 from strata_vllm.experts.store import ExpertStore
@@ -18,11 +18,11 @@ class ExpertCache(Pools):
     def __init__(
         self, driver: Driver, store: ExpertStore, limit: int | None = None, num_trunk_layers: int | None = None
     ) -> None:
-        """Layers after the trunk's are a draft's. They get a token or so from each request, and are never staged."""
+        """Layers after the trunk's are a draft's. They get a token or so from each request, and are never prefetched."""
         super().__init__(driver, store, len(store.layers), limit, driver.device)
         self.store, self.layers = store, store.layers
         self.num_trunk_layers = num_trunk_layers or len(self.layers)
-        self.staging = StagingLayout.of(self.layers[: self.num_trunk_layers])
+        self.prefetch_layout = PrefetchLayout.of(self.layers[: self.num_trunk_layers])
         geometry, device = (len(self.layers), store.num_experts), driver.device
         self.counters = torch.zeros(len(Counter), dtype=torch.int64, device=device)
         self.counters[Counter.CLOCK] = geometry[0] * geometry[1]  # what is loaded ahead of use ranks below this
@@ -68,7 +68,7 @@ class ExpertCache(Pools):
         pool = self.pool_of(index)
         sources = Sources(
             host=self.store.table[index, 1].to(device, copy=True),
-            staged=torch.from_numpy(self.staging.offsets(layer)).to(device),
+            prefetched=torch.from_numpy(self.prefetch_layout.offsets(layer)).to(device),
             deal=torch.zeros(layer.num_experts + 3, dtype=torch.int32, device=device),
         )
         # A late fetch reads its layer's placement while the next layer is looked up, so each has its own.

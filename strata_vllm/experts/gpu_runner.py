@@ -17,8 +17,8 @@ from strata_placement.helper_deal import Kind
 from strata_vllm.device.driver import Driver
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
-from strata_vllm.experts.lanes.helper.card import Helper, Step
-from strata_vllm.experts.lanes.helper.group import Crew, Shares
+from strata_vllm.experts.lanes.helper.card import Helper, Routed
+from strata_vllm.experts.lanes.helper.group import HelperGroup, Shares
 from strata_vllm.experts.lanes.host import HostLane
 from strata_vllm.experts.lanes.look_ahead import guess_experts
 from strata_vllm.experts.lanes.prefetch import NUM_PARTS, Copy
@@ -40,7 +40,7 @@ class GpuExperts:
         helpers: Sequence[Helper] = (),
     ) -> None:
         self.cache, self.max_decode_tokens, self.lane = cache, max_decode_tokens, lane
-        self.crew = Crew(helpers, driver.device)
+        self.helpers = HelperGroup(helpers, driver.device)
         self.stopwatches = torch.zeros(len(LANES), 2, dtype=torch.int64, device=driver.device)
         self.streamed_bytes, self.streamed_disk_seconds = 0, 0.0
         self.is_warming_up = False  # results are then of no use
@@ -51,11 +51,11 @@ class GpuExperts:
         self._has_small_ring = cache.store.most_at_once < cache.store.num_experts
         self._uploads, self._no_deal = Uploads(driver, cache.store), torch.zeros_like(cache.lookups[0].sources.deal)
         self._cpu = lane if lane and lane.team else None
-        if lane and lane.desk:
-            lane.desk.open(lane.box.flags, self._disk_wait)
+        if lane and lane.row_requests:
+            lane.row_requests.open(lane.box.flags, self._disk_wait)
         self._streams = torch.get_device_module(driver.device)
         self._link = self._streams.Stream(priority=-1)
-        self._staging: torch.Tensor | None = None
+        self._prefetch_buffer: torch.Tensor | None = None
         self._absent = np.empty(0)
         self._arrived = [self._streams.Event() for _ in range(NUM_PARTS)]
         for layer in cache.layers:
@@ -69,65 +69,67 @@ class GpuExperts:
             return self._short_prompt(layer, (x, ids, weights))
         return self._long_prompt(layer, (x, ids, weights))
 
-    def hold_staging(self) -> int:
-        """The staging buffer's address. It outlives a step, or torch would split it up for smaller tensors."""
-        if self._staging is None and not self.cache.is_whole:
-            self._staging = torch.empty(self.cache.staging.num_bytes, dtype=torch.uint8, device=self._driver.device)
-        return 0 if self._staging is None else self._staging.data_ptr()
+    def hold_prefetch_buffer(self) -> int:
+        """The prefetch buffer's address. It outlives a step, or torch would split it up for smaller tensors."""
+        if self._prefetch_buffer is None and not self.cache.is_whole:
+            self._prefetch_buffer = torch.empty(
+                self.cache.prefetch_layout.num_bytes, dtype=torch.uint8, device=self._driver.device
+            )
+        return 0 if self._prefetch_buffer is None else self._prefetch_buffer.data_ptr()
 
-    def release_staging(self) -> None:
+    def release_prefetch_buffer(self) -> None:
         """Needs an idle device."""
-        self._staging = None
+        self._prefetch_buffer = None
 
     def forget_unanswered(self) -> None:
         """After a wait for the host ran out, with every card idle. Helpers may have been filled from stale RAM."""
         if self._from_disk:
-            self.crew.forget_experts()
+            self.helpers.forget_experts()
 
-    def _work(self, layer: int, step: Step) -> ExpertPass:
-        return ExpertPass(self.cache.layers[layer].shape, *step[:2], self.cache.lookups[layer].placement.addresses)
+    def _work(self, layer: int, routed: Routed) -> ExpertPass:
+        return ExpertPass(self.cache.layers[layer].shape, *routed[:2], self.cache.lookups[layer].placement.addresses)
 
-    def _decode_in_turns(self, layer: int, step: Step) -> torch.Tensor:
+    def _decode_in_turns(self, layer: int, routed: Routed) -> torch.Tensor:
         """As many tokens at a time as the ring has room for, if all their experts were to miss."""
-        x, ids, weights = step
-        size = (self.cache.store.most_at_once - len(self.crew.helpers)) // ids.shape[1]
+        x, ids, weights = routed
+        size = (self.cache.store.most_at_once - len(self.helpers.members)) // ids.shape[1]
         if size < 1:
             raise StrataError("The driver pins too little RAM for one token's experts. Close other GPU programs.")
         if len(x) <= size:
-            return self._decode(layer, step)
+            return self._decode(layer, routed)
         outs: list[torch.Tensor] = []
         for rows in (slice(first, first + size) for first in range(0, len(x), size)):
             if outs and layer == 0:  # later layers wait anyway
-                self.crew.wait_for_fills()
+                self.helpers.wait_for_fills()
             # Copies, since Triton compiles apart for each alignment.
             outs.append(self._decode(layer, (x[rows], ids[rows].clone(), weights[rows].clone())))
         return torch.cat(outs)
 
-    def _decode(self, layer: int, step: Step) -> torch.Tensor:
+    def _decode(self, layer: int, routed: Routed) -> torch.Tensor:
         """Capturable: misses are fetched and computed on a second stream, beside the hits and the others' shares."""
         lookup, main = self.cache.lookups[layer], self._streams.current_stream()
         if self._from_disk and 0 < layer < self.cache.num_trunk_layers:  # this layer may reuse the RAM that they read
-            self.crew.wait_for_fills()
-        step, shares = self.crew.hand_out(layer, step, Kind.WINDOW if len(step[0]) > 1 else Kind.TOKEN)
+            self.helpers.wait_for_fills()
+        routed, shares = self.helpers.hand_out(layer, routed, Kind.WINDOW if len(routed[0]) > 1 else Kind.TOKEN)
         # Allocated first: running out of memory before the last fetch would leave a slot that is listed but empty.
-        work, out = self._work(layer, step), torch.empty_like(step[0])
-        likely = guess_experts(self._routers, layer + 1, step[0], work.ids.shape[1]) if self._from_disk else None
+        work, out = self._work(layer, routed), torch.empty_like(routed[0])
+        likely = guess_experts(self._routers, layer + 1, routed[0], work.ids.shape[1]) if self._from_disk else None
         lookup.place(work.ids, Mode.DECODE)
         if self._from_disk:  # the host has to locate them with the misses
-            self.crew.order_fills(layer)
+            self.helpers.order_fills(layer)
         self._link.wait_stream(main)
         with self._streams.stream(self._link if self._from_disk else main):  # a fetch waits only for the disk
-            self._ask_host(layer, step, is_decode=True, likely=likely)
+            self._ask_host(layer, routed, is_decode=True, likely=likely)
         with self._streams.stream(self._link):
             fetch(lookup, lookup.placement.fetches)
             work.run_decode(lookup.placement.lanes, MISS_LANE.value)
         work.run_decode(lookup.placement.lanes, HIT_LANE.value)
         if not self._from_disk:  # while the other lanes are still busy
-            self.crew.order_fills(layer)
+            self.helpers.order_fills(layer)
         stopwatch.start(self._link_wait)
         main.wait_stream(self._link)
-        self._combine(layer, work, step, shares, self._link_wait, out)
-        self.crew.start_fills()
+        self._combine(layer, work, routed, shares, self._link_wait, out)
+        self.helpers.start_fills()
         if not self._cpu:
             return out
 
@@ -141,19 +143,19 @@ class GpuExperts:
             main.wait_stream(self._link)
         return out
 
-    def _short_prompt(self, layer: int, step: Step) -> torch.Tensor:
+    def _short_prompt(self, layer: int, routed: Routed) -> torch.Tensor:
         """Only routed experts move. Those of the last tokens stay, since the reply will want them."""
-        step, shares = self.crew.hand_out(layer, step, Kind.PROMPT)
-        work = self._work(layer, step)
+        routed, shares = self.helpers.hand_out(layer, routed, Kind.PROMPT)
+        work = self._work(layer, routed)
         lookup, ids, num_experts = self.cache.lookups[layer], work.ids, self.cache.store.num_experts
         num_admitted_tokens = self.cache.num_slots // len(self.cache.layers) // ids.shape[1]
         if self._has_small_ring:  # the CPU's experts would all have to be in it at once
             lookup = lookup._replace(sources=lookup.sources._replace(deal=self._no_deal))
-        lookup.place(ids, Mode.SHORT_PROMPT, self.hold_staging(), num_admitted_tokens)
+        lookup.place(ids, Mode.SHORT_PROMPT, self.hold_prefetch_buffer(), num_admitted_tokens)
         if self._has_small_ring:
             self._upload_misses(layer)
         else:
-            self._ask_host(layer, step, is_decode=False)
+            self._ask_host(layer, routed, is_decode=False)
             stopwatch.start(self._link_wait)
             fetch(lookup, lookup.placement.fetches)
             if self._cpu:
@@ -161,7 +163,7 @@ class GpuExperts:
                 ids = torch.where(lookup.placement.lanes[ids] == CPU_LANE.value, -1, ids)
             stopwatch.stop(self._link_wait)
         work.run_range(group_pairs(ids, num_experts, pairs_per_tile=32), range(num_experts))
-        return self._combine(layer, work, step, shares)
+        return self._combine(layer, work, routed, shares)
 
     def _upload_misses(self, layer: int) -> None:
         placement, sizes = self.cache.lookups[layer].placement, self.cache.layers[layer].shape.matrix_bytes
@@ -175,14 +177,14 @@ class GpuExperts:
         self._uploads.queue(layer, listed[1 : 1 + listed[0]], list_copies)
         stopwatch.stop(self._disk_wait)
 
-    def _ask_host(self, layer: int, step: Step, is_decode: bool, likely: torch.Tensor | None = None) -> None:
+    def _ask_host(self, layer: int, routed: Routed, is_decode: bool, likely: torch.Tensor | None = None) -> None:
         if not self.lane or not (self._cpu or self._from_disk):
             return
-        x, box, lookups = step[0], self.lane.box, self.cache.lookups
+        x, box, lookups = routed[0], self.lane.box, self.cache.lookups
         if self._cpu and not is_decode:  # too much for the one program that posts
             box.x[: x.numel()].copy_(x.flatten(), non_blocking=True)
         guesses = None if likely is None else (likely, lookups[layer + 1])
-        mailbox.post(box, layer, lookups[layer], step, self._from_disk, guesses, has_x=not is_decode)
+        mailbox.post(box, layer, lookups[layer], routed, self._from_disk, guesses, has_x=not is_decode)
         if self._from_disk:
             store = self.cache.store
             mailbox.wait_on_host(box.flags, Flag.LOCATED, self._disk_wait)
@@ -194,7 +196,7 @@ class GpuExperts:
         self,
         layer: int,
         work: ExpertPass,
-        step: Step,
+        routed: Routed,
         shares: Shares,
         running: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
@@ -209,42 +211,48 @@ class GpuExperts:
         if self._cpu:
             mailbox.await_cpu(self._cpu.box, lookup, self._cpu_wait, running)
             cpu, running = CpuShare(lookup.placement.lanes, lookup.placement.num_on_cpu, self._cpu.box.out), None
-        return combine(work.outputs, *step[1:], cpu, self.crew.wait_for(shares, running), list(shares.values()), out)
+        return combine(
+            work.outputs, *routed[1:], cpu, self.helpers.wait_for(shares, running), list(shares.values()), out
+        )
 
-    def _long_prompt(self, layer: int, step: Step) -> torch.Tensor:
+    def _long_prompt(self, layer: int, routed: Routed) -> torch.Tensor:
         """As soon as a part of this layer is computed, the same part of the next starts across the link."""
         host = self.cache.layers[layer]
         if layer == 0:
             self._absent = self.cache.absent_experts()
-            if self.is_warming_up and self.hold_staging():  # zero bytes are zero weights, and need not cross the link
-                assert self._staging is not None
-                self._staging.zero_()
+            if (
+                self.is_warming_up and self.hold_prefetch_buffer()
+            ):  # zero bytes are zero weights, and need not cross the link
+                assert self._prefetch_buffer is not None
+                self._prefetch_buffer.zero_()
                 self._absent[:] = False
-            self.crew.agree(self._absent, len(step[0]), self.streamed_disk_seconds / max(1, self.streamed_bytes))
+            self.helpers.agree(self._absent, len(routed[0]), self.streamed_disk_seconds / max(1, self.streamed_bytes))
             for part in range(NUM_PARTS):
                 self._stream(0, part)
-        step, shares = self.crew.hand_out(layer, step, Kind.PROMPT, is_agreed=True)
-        work = self._work(layer, step)
-        self.cache.lookups[layer].place(work.ids, Mode.LONG_PROMPT, self.hold_staging())
+        routed, shares = self.helpers.hand_out(layer, routed, Kind.PROMPT, is_agreed=True)
+        work = self._work(layer, routed)
+        self.cache.lookups[layer].place(work.ids, Mode.LONG_PROMPT, self.hold_prefetch_buffer())
         groups = group_pairs(work.ids, host.num_experts, pairs_per_tile=128)
         for part in range(NUM_PARTS):
             stopwatch.start(self._link_wait)
             self._arrived[part].wait()
             stopwatch.stop(self._link_wait)
-            if experts := self.cache.staging.experts_in(part, host):
+            if experts := self.cache.prefetch_layout.experts_in(part, host):
                 work.run_range(groups, experts)
             if layer + 1 < self.cache.num_trunk_layers:
                 self._stream(layer + 1, part)
-        return combine(work.outputs, *step[1:], None, self.crew.wait_for(shares, None), list(shares.values()))
+        return combine(work.outputs, *routed[1:], None, self.helpers.wait_for(shares, None), list(shares.values()))
 
     def _stream(self, layer: int, part: int) -> None:
-        host, staging = self.cache.layers[layer], self.cache.staging
-        experts = np.array(staging.experts_in(part, host), dtype=np.int64)
+        host, layout = self.cache.layers[layer], self.cache.prefetch_layout
+        experts = np.array(layout.experts_in(part, host), dtype=np.int64)
         experts = experts[self._absent[layer, experts]]
         self.streamed_bytes += len(experts) * host.shape.num_bytes
         self._link.wait_stream(self._streams.current_stream())
         with self._streams.stream(self._link):
             self.streamed_disk_seconds += self._uploads.queue(
-                layer, experts, lambda batch, addresses: staging.copies(host, batch, addresses, self.hold_staging())
+                layer,
+                experts,
+                lambda batch, addresses: layout.copies(host, batch, addresses, self.hold_prefetch_buffer()),
             )
             self._arrived[part].record()

@@ -97,7 +97,7 @@ class SlotPool:
         sources = self._store.locate(layer, experts, keep=False)[:, experts]
         targets = self.range.address + slots * self.demand.slot_bytes
         for addresses, size in zip(sources, self._store.layers[layer].shape.matrix_bytes, strict=True):
-            self._driver.upload([(*pair, size) for pair in zip(targets.tolist(), addresses.tolist(), strict=True)])
+            self._driver.upload([(*ends, size) for ends in zip(targets.tolist(), addresses.tolist(), strict=True)])
             targets += size
         self._driver.synchronize()  # the next experts may pass through the same RAM
 

@@ -1,6 +1,6 @@
 """Which experts were hot, kept between starts. The file is also the Strata engine's `expert-profile.bin`.
 
-Little-endian: "STRP"; five u32 (version, layers, experts per layer, slots, n); n pairs of u16 (layer, expert), hottest
+Little-endian: "STRP"; five u32 (version, layers, experts per layer, slots, n); n entries of two u16 (layer, expert), hottest
 first; and a tail that other readers ignore. Ours is a CRC-32 of all before it.
 """
 
@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from vllm.logger import init_logger
 
+from strata_placement.atomic import atomically
 from strata_vllm.errors import StrataError
 from strata_vllm.system.private_files import make_private, open_private
 
@@ -45,23 +46,18 @@ def read_profile(path: Path, geometry: tuple[int, int], is_ours: bool = False) -
     end = _HEADER.size + 4 * count
     if count > num_keys or len(data) < end:
         raise StrataError(f"{path} is damaged: it does not hold the {count} experts that it announces.")
-    pairs = np.frombuffer(data[_HEADER.size : end], "<u2").reshape(-1, 2).astype(np.int64)
-    if (pairs >= geometry).any() or (is_ours and data[end:] != struct.pack("<I", zlib.crc32(data[:end]))):
+    entries = np.frombuffer(data[_HEADER.size : end], "<u2").reshape(-1, 2).astype(np.int64)
+    if (entries >= geometry).any() or (is_ours and data[end:] != struct.pack("<I", zlib.crc32(data[:end]))):
         raise StrataError(f"{path} is damaged: its list of experts is not valid.")
-    return np.array(list(dict.fromkeys((pairs @ [num_experts, 1]).tolist())), dtype=np.int64)
+    return np.array(list(dict.fromkeys((entries @ [num_experts, 1]).tolist())), dtype=np.int64)
 
 
 def write_profile(path: Path, geometry: tuple[int, int], keys: np.ndarray) -> None:
-    pairs = np.stack(np.divmod(keys, geometry[1]), axis=1).astype("<u2")
-    data = _HEADER.pack(_MAGIC, VERSION, *geometry, len(keys), len(keys)) + pairs.tobytes()
+    entries = np.stack(np.divmod(keys, geometry[1]), axis=1).astype("<u2")
+    data = _HEADER.pack(_MAGIC, VERSION, *geometry, len(keys), len(keys)) + entries.tobytes()
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}.part")
-    try:
-        with open_private(draft) as file:
-            file.write(data + struct.pack("<I", zlib.crc32(data)))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomically(path) as scratch, open_private(scratch) as file:
+        file.write(data + struct.pack("<I", zlib.crc32(data)))
 
 
 class Profile:

@@ -8,8 +8,7 @@ from typing import Any
 
 from strata_vllm.api import exposure
 from strata_vllm.errors import StrataError
-from strata_vllm.launch import flags
-from strata_vllm.launch import forking as server
+from strata_vllm.launch import flags, forking
 from strata_vllm.launch.settings import CHECKPOINT_KEY, KEY
 
 _INHERITED = "STRATA_IN_USE"  # tells the engine's processes to register what their configuration names
@@ -100,7 +99,7 @@ def _prepare(args: Any) -> None:
         exposure.refuse_unguarded(args)
         defaults.accept_any_model_name(args)
     prepare(args)
-    server.prepare()
+    forking.prepare()
     if _is_server(args):
         defaults.set_server_defaults(args)
     os.environ[_INHERITED] = "1"

@@ -7,7 +7,7 @@ from vllm.config import get_current_vllm_config
 from vllm.models.qwen4_exp.common.ngram_embedding import Qwen4ExpPLEEmbedding
 
 from strata_kernels.host.row_reader import RowReader
-from strata_kernels.host.row_requests import RowDesk
+from strata_kernels.host.row_requests import RowRequests
 from strata_kernels.quants.decoders import grid_of
 from strata_vllm.layers.embedding import look_up_rows
 
@@ -23,28 +23,28 @@ class GgufNgramTable(Qwen4ExpPLEEmbedding):
         table = weights.checkpoint.gguf.ngram_table
         self._qtype, self._num_heads, self._device = table.qtype, num_ngram_heads, weights.device
         row_bytes, most_rows = table.qtype.num_bytes(self.embedding_dim), max_total_tokens * num_ngram_heads
-        self._staged = weights.host.allocate(most_rows * row_bytes)
+        self._fetched = weights.host.allocate(most_rows * row_bytes)
         ids = weights.host.allocate(most_rows * torch.int64.itemsize).data.view(torch.int64)
         reader = RowReader(table.path, table.offset, table.shape[0], row_bytes)
-        self._desk = weights.row_desk = RowDesk(reader, ids, self._staged.data)
+        self._requests = weights.row_requests = RowRequests(reader, ids, self._fetched.data)
         grid_of(table.qtype, weights.device)
 
     def allocate_embedding_weight(self, num_embeddings: int, embedding_dim: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(0, 0, dtype=dtype)
 
     def start_prefetch(self, ngram_ids: torch.Tensor) -> None:
-        if self._desk.is_open:
-            self._desk.post(ngram_ids)
+        if self._requests.is_open:
+            self._requests.post(ngram_ids)
         else:  # there is no card
-            self._desk.reader.read(ngram_ids.flatten(), self._staged.data)
+            self._requests.reader.read(ngram_ids.flatten(), self._fetched.data)
 
     def finalize_prefetch(self, total_tokens: int) -> torch.Tensor:
-        if self._desk.is_open:
-            self._desk.wait()
-        return self.staged_rows(total_tokens)
+        if self._requests.is_open:
+            self._requests.wait()
+        return self.fetched_rows(total_tokens)
 
-    def staged_rows(self, num_tokens: int) -> torch.Tensor:
+    def fetched_rows(self, num_tokens: int) -> torch.Tensor:
         out = torch.empty(
             num_tokens * self._num_heads, self.embedding_dim, dtype=self.params_dtype, device=self._device
         )
-        return look_up_rows(self._staged, self._qtype, None, out).view(num_tokens, -1)
+        return look_up_rows(self._fetched, self._qtype, None, out).view(num_tokens, -1)

@@ -7,6 +7,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+from strata_kernels.experts import activation
 from strata_kernels.experts.compute import ExpertShape
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.host import HostExperts
@@ -46,7 +47,7 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         **attributes: Any,
     ) -> None:
         is_plain = not (self.moe.has_bias or layer.apply_router_weight_on_input or layer.swiglu_limit)
-        if layer.activation.value != "silu" or not is_plain or hidden_size % 8:
+        if layer.activation.value != activation.NAME or not is_plain or hidden_size % 8:
             raise StrataError(f"{layer.layer_name} is not a plain SwiGLU expert layer, the only kind that Strata runs.")
         if self._weights.checkpoint.gguf:
             return  # the loader calls `load`

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from vllm.logger import init_logger
 
-from strata_kernels.host.row_requests import RowDesk
+from strata_kernels.host.row_requests import RowRequests
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.device.host_memory import HostBytes, HostMemory, RamRefused
 from strata_vllm.experts.host import HostExperts
@@ -36,7 +36,7 @@ class ModelWeights:
     run_experts: RunExperts | None = None  # set by the worker, once every layer is known
     is_loading_draft: bool = False
     has_embedding: bool = False  # a last stage may have none for its draft to borrow
-    row_desk: RowDesk | None = None  # of the n-gram table
+    row_requests: RowRequests | None = None  # of the n-gram table
 
     @property
     def num_trunk_layers(self) -> int:

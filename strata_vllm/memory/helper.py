@@ -42,7 +42,7 @@ class HelperMemory:
             self._resize(free)
 
     def ledger(self) -> Ledger:
-        slots, buffers = self._cache.num_bytes, self.helper.bench.range.backed_bytes
+        slots, buffers = self._cache.num_bytes, self.helper.workspace.range.backed_bytes
         return Ledger(0, self.gauge.held_bytes() - slots - buffers, 0, buffers, slots, self.reserve)
 
     def _resize(self, free: int) -> None:

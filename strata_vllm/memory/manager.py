@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from vllm.logger import init_logger
 
-from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, Funds, Ledger, PromptCost, choose_chunk
+from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, Headroom, Ledger, PromptCost, choose_chunk
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.device.cards import Card
 from strata_vllm.device.driver import Driver
@@ -67,7 +67,7 @@ class VramManager:
         self.helpers: list[HelperMemory] = []
         self.is_open = False  # whether the cache may have pages: not before every graph is captured
         self.chunk = largest_chunk
-        self.funds: Funds | None = None  # once it is open
+        self.headroom: Headroom | None = None  # once it is open
         self.lent_tokens = self.lent_bytes = 0
         self.pages_lent = self.pages_shed = 0
         self._driver, self._experts, self._cache = driver, experts, experts.cache
@@ -151,7 +151,7 @@ class VramManager:
         return max(0, torch_bytes - self._torch_at_rest - self.lent_bytes - SLACK_BYTES)
 
     def _empty_torch(self) -> None:
-        self._experts.release_staging()
+        self._experts.release_prefetch_buffer()
         self._driver.release_torch_cache()
         self._driver.peak_torch_bytes()
         self._torch_at_rest = self._driver.torch_bytes()
@@ -203,8 +203,8 @@ class VramManager:
         if self.lent_tokens <= self._experts.max_decode_tokens:
             return 0
         loan = self.prompt_cost.of(self.lent_tokens) + self._logprob_bytes
-        unstaged = loan - self._cache.staging.num_bytes
-        return unstaged if self.is_open and self._cache.would_be_whole(lendable - unstaged) else loan
+        unbuffered = loan - self._cache.prefetch_layout.num_bytes
+        return unbuffered if self.is_open and self._cache.would_be_whole(lendable - unbuffered) else loan
 
     def _lendable(self, free: int) -> int:
         """What the cache would have with no prompt running."""
@@ -232,7 +232,9 @@ class VramManager:
         lendable = room - (self.kv.wanted_bytes if self.kv else 0)
         self.chunk = choose_chunk(cost, lendable, self.largest_chunk)
         if self.kv:  # the reserve's other half is for what cannot be foreseen
-            self.funds = Funds(room + self.reserve // 2 - cost.fixed, self.kv.block_bytes, cost.per_token, self.chunk)
+            self.headroom = Headroom(
+                room + self.reserve // 2 - cost.fixed, self.kv.block_bytes, cost.per_token, self.chunk
+            )
         if self.chunk < self._logged_chunk * 3 // 4 or self.chunk < self._logged_chunk == self.largest_chunk:
             self._logged_chunk = self.chunk
             logger.info(

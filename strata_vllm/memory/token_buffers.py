@@ -47,4 +47,4 @@ def adopt_token_buffers(
 
 def _buffers_of(module: torch.nn.Module) -> Iterator[torch.Tensor]:
     yield from (tensor for name in _ATTRIBUTES if (tensor := getattr(module, name, None)) is not None)
-    yield from (on_device for on_device, _ in getattr(module, "_planes", {}).values())  # staged n-gram rows
+    yield from (on_device for on_device, _ in getattr(module, "_planes", {}).values())  # fetched n-gram rows

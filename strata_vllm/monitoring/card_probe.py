@@ -14,7 +14,7 @@ from strata_vllm.experts.gpu_runner import LANES, GpuExperts
 from strata_vllm.layers.weights import ModelWeights
 from strata_vllm.memory.manager import VramManager
 from strata_vllm.monitoring.helper_probe import HelperProbe
-from strata_vllm.spec import metrics as families
+from strata_vllm.spec import metrics
 from strata_vllm.spec.metrics import Sample
 
 _SOURCES = {
@@ -62,25 +62,25 @@ class CardProbe:
         counters, waited, streamed = self._at_start  # warm-up does not count
         counts = [now - before for now, before in zip(self._counters.tolist(), counters, strict=True)]
         for source, counter in _SOURCES.items():
-            yield families.ROUTED.sample(counts[counter], gpu=gpu, source=source)
-        yield families.DECLINED.sample(sum(helper.count(HelperCounter.DECLINED) for helper in self._helpers), gpu=gpu)
-        yield families.MOVED.sample(counts[Counter.FETCHED_BYTES], gpu=gpu, way="fetched")
-        yield families.MOVED.sample(self._experts.streamed_bytes - streamed, gpu=gpu, way="streamed")
-        yield families.MOVED.sample(counts[Counter.IN_PLACE_BYTES], gpu=gpu, way="in_place")
+            yield metrics.ROUTED.sample(counts[counter], gpu=gpu, source=source)
+        yield metrics.DECLINED.sample(sum(helper.count(HelperCounter.DECLINED) for helper in self._helpers), gpu=gpu)
+        yield metrics.MOVED.sample(counts[Counter.FETCHED_BYTES], gpu=gpu, way="fetched")
+        yield metrics.MOVED.sample(self._experts.streamed_bytes - streamed, gpu=gpu, way="streamed")
+        yield metrics.MOVED.sample(counts[Counter.IN_PLACE_BYTES], gpu=gpu, way="in_place")
         for lane, seconds in self._waits().items():
-            yield families.WAITED.sample(seconds - waited[lane], gpu=gpu, lane=lane)
-        yield families.EVICTIONS.sample(counts[Counter.EVICTIONS], gpu=gpu)
-        yield families.SLOTS.sample(cache.num_slots, gpu=gpu)
-        yield families.LENT.sample(memory.pages_lent, gpu=gpu)
-        yield families.SHED.sample(memory.pages_shed, gpu=gpu)
-        yield families.FREE.sample(memory.gauge.free_bytes(), gpu=gpu)
-        yield families.LOWEST_FREE.sample(memory.gauge.lowest_free, gpu=gpu)
+            yield metrics.WAITED.sample(seconds - waited[lane], gpu=gpu, lane=lane)
+        yield metrics.EVICTIONS.sample(counts[Counter.EVICTIONS], gpu=gpu)
+        yield metrics.SLOTS.sample(cache.num_slots, gpu=gpu)
+        yield metrics.LENT.sample(memory.pages_lent, gpu=gpu)
+        yield metrics.SHED.sample(memory.pages_shed, gpu=gpu)
+        yield metrics.FREE.sample(memory.gauge.free_bytes(), gpu=gpu)
+        yield metrics.LOWEST_FREE.sample(memory.gauge.lowest_free, gpu=gpu)
         for item, num_bytes in asdict(memory.ledger(self._weights.checkpoint.dense_bytes)).items():
-            yield families.LEDGER.sample(num_bytes, gpu=gpu, item=item)
-        yield families.CHUNK.sample(memory.chunk, gpu=gpu)
-        yield families.OUT_OF_MEMORY.sample(self.num_out_of_memory, gpu=gpu)
-        yield from families.host_samples(cache.store, self._weights.host)
-        yield families.PLAN.sample(1, **self._plan)
+            yield metrics.LEDGER.sample(num_bytes, gpu=gpu, item=item)
+        yield metrics.CHUNK.sample(memory.chunk, gpu=gpu)
+        yield metrics.OUT_OF_MEMORY.sample(self.num_out_of_memory, gpu=gpu)
+        yield from metrics.host_samples(cache.store, self._weights.host)
+        yield metrics.PLAN.sample(1, **self._plan)
         for helper in self._helpers:
             yield from helper.samples()
 

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from prometheus_client.metrics_core import Metric
+from prometheus_client.metrics_core import Metric as Exported
 from prometheus_client.registry import Collector
 
 from strata_patches import metrics_registry
-from strata_vllm.spec import metrics as families
+from strata_placement.atomic import atomically
+from strata_vllm.spec import metrics
 from strata_vllm.spec.metrics import Sample
 from strata_vllm.system import lifeline
 
@@ -36,9 +37,8 @@ def workers_folder() -> Path:
 
 
 def publish(samples: Iterable[Sample]) -> None:
-    draft = workers_folder() / f"{os.getpid()}.part"
-    draft.write_text(json.dumps(list(samples)))
-    draft.replace(draft.with_suffix(".json"))
+    with atomically(workers_folder() / f"{os.getpid()}.json") as scratch:
+        scratch.write_text(json.dumps(list(samples)))
 
 
 def read_samples() -> list[Sample]:
@@ -47,12 +47,12 @@ def read_samples() -> list[Sample]:
 
 
 class _WorkerCollector(Collector):
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Exported]:
         samples = read_samples()
-        for family in families.ALL:
-            metric = Metric(family.name.removesuffix("_total"), family.help, family.kind)
+        for metric in metrics.ALL:
+            exported = Exported(metric.name.removesuffix("_total"), metric.help, metric.kind)
             for sample in samples:
-                if sample.family == family.name:
-                    metric.add_sample(family.name, sample.labels, sample.value)
-            if metric.samples:
-                yield metric
+                if sample.metric == metric.name:
+                    exported.add_sample(metric.name, sample.labels, sample.value)
+            if exported.samples:
+                yield exported

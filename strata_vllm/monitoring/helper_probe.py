@@ -8,7 +8,7 @@ import torch
 from strata_kernels.helper.tables import HelperCounter
 from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.memory.helper import HelperMemory
-from strata_vllm.spec import metrics as families
+from strata_vllm.spec import metrics
 from strata_vllm.spec.metrics import Sample
 
 
@@ -37,13 +37,13 @@ class HelperProbe:
 
     def samples(self) -> Iterator[Sample]:
         memory, gpu = self.memory, self.memory.gauge.card.label
-        yield families.ROUTED.sample(self.count(HelperCounter.TAKEN), gpu=gpu, source="vram")
-        yield families.MOVED.sample(self.count(HelperCounter.FILLED_BYTES), gpu=gpu, way="fetched")
-        yield families.WAITED.sample((int(self._stopwatch[1]) - self._waited_at_start) / 1e9, gpu=gpu, lane="helper")
-        yield families.EVICTIONS.sample(self.count(HelperCounter.EVICTIONS), gpu=gpu)
-        yield families.SLOTS.sample(memory.helper.cache.num_slots, gpu=gpu)
-        yield families.SHED.sample(memory.pages_shed, gpu=gpu)
-        yield families.FREE.sample(memory.gauge.free_bytes(), gpu=gpu)
-        yield families.LOWEST_FREE.sample(memory.gauge.lowest_free, gpu=gpu)
+        yield metrics.ROUTED.sample(self.count(HelperCounter.TAKEN), gpu=gpu, source="vram")
+        yield metrics.MOVED.sample(self.count(HelperCounter.FILLED_BYTES), gpu=gpu, way="fetched")
+        yield metrics.WAITED.sample((int(self._stopwatch[1]) - self._waited_at_start) / 1e9, gpu=gpu, lane="helper")
+        yield metrics.EVICTIONS.sample(self.count(HelperCounter.EVICTIONS), gpu=gpu)
+        yield metrics.SLOTS.sample(memory.helper.cache.num_slots, gpu=gpu)
+        yield metrics.SHED.sample(memory.pages_shed, gpu=gpu)
+        yield metrics.FREE.sample(memory.gauge.free_bytes(), gpu=gpu)
+        yield metrics.LOWEST_FREE.sample(memory.gauge.lowest_free, gpu=gpu)
         for item, num_bytes in asdict(memory.ledger()).items():
-            yield families.LEDGER.sample(num_bytes, gpu=gpu, item=item)
+            yield metrics.LEDGER.sample(num_bytes, gpu=gpu, item=item)

@@ -9,7 +9,7 @@ from typing import Protocol
 from vllm.logger import init_logger
 
 from strata_vllm.monitoring import exposition
-from strata_vllm.spec import metrics as families
+from strata_vllm.spec import metrics
 from strata_vllm.spec.metrics import Sample
 from strata_vllm.system import refusals
 
@@ -67,7 +67,7 @@ class Monitor:
             self._watch()
 
     def _publish(self) -> None:
-        samples = [*self._probe.samples(), *self._more_samples(), families.STALLS.sample(self._num_stalls)]
+        samples = [*self._probe.samples(), *self._more_samples(), metrics.STALLS.sample(self._num_stalls)]
         exposition.publish(sample._replace(labels=self._labels | sample.labels) for sample in samples)
 
     def _watch(self) -> None:

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import torch
 
-from strata_placement.ledger import Funds
+from strata_placement.ledger import Headroom
 from strata_vllm.errors import StrataError
 
 PATIENCE_SECONDS = 600.0  # longer than a stage's own monitor lets it stall
 ALIGNMENT = 64
-_NOTE, _FUNDS = struct.Struct("<q?B"), struct.Struct(f"<{len(Funds._fields)}q")
+_NOTE, _HEADROOM = struct.Struct("<q?B"), struct.Struct(f"<{len(Headroom._fields)}q")
 
 MapShared = Callable[[int, int], torch.Tensor]  # from a file descriptor and a size to the bytes
 
@@ -27,7 +27,7 @@ MapShared = Callable[[int, int], torch.Tensor]  # from a file descriptor and a s
 class Note(NamedTuple):
     num_rows: int
     has_failed: bool  # somewhere, so the tensors are of no use
-    funds: tuple[Funds, ...] = ()  # of the sender and the stages before it
+    headroom: tuple[Headroom, ...] = ()  # of the sender and the stages before it
 
 
 class Address(NamedTuple):
@@ -116,9 +116,9 @@ class Receiver(_End):
         self._slots = _map_slots(files[0], address, map_shared)
 
     def wait(self) -> Note:
-        num_rows, has_failed, num_funds = _NOTE.unpack(self._read(_NOTE.size))
-        funds = map(Funds._make, _FUNDS.iter_unpack(self._read(num_funds * _FUNDS.size)))
-        return Note(num_rows, has_failed, tuple(funds))
+        num_rows, has_failed, num_stages = _NOTE.unpack(self._read(_NOTE.size))
+        headroom = map(Headroom._make, _HEADROOM.iter_unpack(self._read(num_stages * _HEADROOM.size)))
+        return Note(num_rows, has_failed, tuple(headroom))
 
     def take(self, targets: Sequence[torch.Tensor] = ()) -> None:
         """Once after each `wait`. Fills `targets` from the message, and frees its slot."""
@@ -150,9 +150,9 @@ class Sender(_End):
 
     def post(self, note: Note) -> None:
         self._num_messages += 1
-        head = _NOTE.pack(note.num_rows, note.has_failed, len(note.funds))
+        head = _NOTE.pack(note.num_rows, note.has_failed, len(note.headroom))
         with self._on_the_peer():
-            self._socket.sendall(head + b"".join(_FUNDS.pack(*funds) for funds in note.funds))
+            self._socket.sendall(head + b"".join(_HEADROOM.pack(*stage) for stage in note.headroom))
 
 
 def _map_slots(file: int, address: Address, map_shared: MapShared) -> torch.Tensor:

@@ -8,7 +8,7 @@ from vllm.distributed.pp_transport import PPTransport, RowSpec, check_intermedia
 from vllm.sequence import IntermediateTensors
 from vllm.v1.worker.gpu_worker import AsyncIntermediateTensors
 
-from strata_placement.ledger import Funds
+from strata_placement.ledger import Headroom
 from strata_vllm.experts.lanes.host import WaitRanOut
 from strata_vllm.stages.channel import Note, Receiver, Sender
 
@@ -44,12 +44,12 @@ class HiddenStates(PPTransport):
             check_intermediate_tensors(tensors, self.next_rows)
             self._outputs = [tensors[name] for name in self.next_rows]
 
-    def end(self, has_failed: bool, funds: Sequence[Funds], check: Callable[[], None]) -> Sequence[Funds]:
-        """Pass the step on, once `check` has found no fault in it. Returns the earlier stages' funds."""
+    def end(self, has_failed: bool, headroom: Sequence[Headroom], check: Callable[[], None]) -> Sequence[Headroom]:
+        """Pass the step on, once `check` has found no fault in it. Returns the earlier stages' headroom."""
         if self.inbound and not self._arrived:
             self._arrived = self.inbound.wait()
             self.inbound.take()
-        upstream = self._arrived.funds if self._arrived else ()
+        upstream = self._arrived.headroom if self._arrived else ()
         if self.outbound:
             outputs, self._outputs = self._outputs, []
             self.outbound.write(outputs)
@@ -57,7 +57,7 @@ class HiddenStates(PPTransport):
                 check()
             except WaitRanOut:
                 has_failed = True
-            self.outbound.post(Note(self._num_tokens, has_failed, (*upstream, *funds)))
+            self.outbound.post(Note(self._num_tokens, has_failed, (*upstream, *headroom)))
         return upstream
 
     def _fill_inputs(self) -> None:

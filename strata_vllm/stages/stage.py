@@ -9,7 +9,7 @@ from vllm.distributed.pp_transport import row_specs
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from strata_kernels.host.cpu_team import CpuTeam
-from strata_placement.ledger import Funds
+from strata_placement.ledger import Headroom
 from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.engine.messages import StepNotes
 from strata_vllm.spec.launch import Assignment
@@ -25,14 +25,14 @@ class Stage:
     def __init__(self, assignments: Sequence[Assignment], rank: int, runner: Any, team: CpuTeam | None) -> None:
         """Call once the model is loaded."""
         self.is_last = rank == len(assignments) - 1
-        self.upstream_funds: Sequence[Funds] = ()  # of the stages before this one, as of the last step
+        self.upstream_headroom: Sequence[Headroom] = ()  # of the stages before this one, as of the last step
         self.hidden_states = HiddenStates(runner.intermediate_tensors, self._take_cores)
         self._samples = Samples(runner.max_num_reqs, runner.num_speculative_steps, runner.device, len(assignments))
         self._samples.relay_positions = runner.pp_handler.relay_positions
         runner.pp_handler = self._samples
         self._names = [each.describe(index) for index, each in enumerate(assignments)]
         self._rank, self._runner, self._team = rank, runner, team
-        self._shared_threads, self._is_alone = assignments[rank].shared_cpu_threads or 1, False
+        self._shared_threads, self._is_only_step = assignments[rank].shared_cpu_threads or 1, False
         self._ends: list[Receiver | Sender] = []
         self.wake_lane: Callable[[], None] | None = None  # its thread dozes off in a long wait for the stage before
         self._take_cores()
@@ -77,15 +77,15 @@ class Stage:
         requests, leaving = step.num_scheduled_tokens.keys(), step.finished_req_ids.union(step.preempted_req_ids or ())
         failed = self._samples.begin(notes.attempt if notes else 0, requests, leaving, self._runner.postprocess_sampled)
         self.hidden_states.begin(num_tokens)
-        self._is_alone = bool(notes and notes.is_alone)
+        self._is_only_step = bool(notes and notes.is_only_step)
         if num_tokens and self._rank == 0:
             self._take_cores()
         return failed
 
     @torch.inference_mode()
-    def pass_on(self, has_failed: bool, funds: Sequence[Funds], check: Callable[[], None]) -> None:
+    def pass_on(self, has_failed: bool, headroom: Sequence[Headroom], check: Callable[[], None]) -> None:
         """After the forward pass of a step with tokens."""
-        self.upstream_funds = self.hidden_states.end(has_failed, funds, check)
+        self.upstream_headroom = self.hidden_states.end(has_failed, headroom, check)
         if not self.is_last:
             self._allow_threads(1)
 
@@ -106,7 +106,7 @@ class Stage:
             self._allow_threads(1)
 
     def _take_cores(self) -> None:
-        self._allow_threads(None if self._is_alone else self._shared_threads)
+        self._allow_threads(None if self._is_only_step else self._shared_threads)
         if self.wake_lane:
             self.wake_lane()
 

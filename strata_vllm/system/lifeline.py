@@ -9,10 +9,11 @@ import logging
 import multiprocessing
 import os
 import shutil
-import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
+
+from strata_placement.atomic import atomically
 
 logger = logging.getLogger(f"vllm.{__name__}")  # vLLM may be only half imported
 
@@ -27,9 +28,9 @@ def hold(folder: Path) -> None:
         with suppress(OSError), lock.open("rb") as file:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             shutil.rmtree(lock.parent)
-    held, draft = tempfile.mkstemp(dir=folder)
-    fcntl.lockf(held, fcntl.LOCK_EX)  # unlike flock's, forked children do not share it
-    os.rename(draft, folder / _LOCK)  # so it is never seen unlocked
+    with atomically(folder / _LOCK) as scratch:  # so it is never seen unlocked
+        held = os.open(scratch, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.lockf(held, fcntl.LOCK_EX)  # unlike flock's, forked children do not share it
     os.environ[_INHERITED], _tied_pid = str(folder / _LOCK), os.getpid()
 
 

@@ -11,7 +11,6 @@ import multiprocessing
 import os
 import re
 import sys
-import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,6 +19,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from strata_patches.replace import PatchError
+from strata_placement.atomic import atomically
 from strata_placement.errors import PlanError
 from strata_vllm.errors import StrataError
 
@@ -41,7 +41,7 @@ def collect_in(folder: Path) -> None:
     from strata_patches import engine_start
 
     if multiprocessing.parent_process() is None or _FILE not in os.environ:
-        os.environ[_FILE] = str(folder / "refusal")
+        os.environ[_FILE] = str(folder / "refusal" / "reason")  # in a folder, which a later one cannot replace
         Path(os.environ[_FILE]).unlink(missing_ok=True)  # an earlier engine's
     engine_start.apply(why_ended)
     watch_log()
@@ -56,10 +56,9 @@ def watch_log() -> None:
 def report(reason: str) -> None:
     """Call in a process that is about to end. The first reason stands."""
     if path := os.environ.get(_FILE):
-        with suppress(OSError), tempfile.NamedTemporaryFile(dir=Path(path).parent) as draft:
-            draft.write(os.fsencode(reason))
-            draft.flush()
-            os.link(draft.name, path)
+        with suppress(OSError), atomically(Path(path).parent) as scratch:
+            scratch.mkdir()
+            (scratch / Path(path).name).write_bytes(os.fsencode(reason))
 
 
 def reported() -> str | None:

@@ -46,9 +46,9 @@ def stopped_clock(monkeypatch):
     monkeypatch.setattr(retention, "time", SimpleNamespace(monotonic=lambda: 0.0))
 
 
-def told_funds(memory, is_told):
+def told_headroom(memory, is_told):
     """A scheduler that is not told of the blocks' cost has only the chunk to go by."""
-    return [memory.funds if is_told else memory.funds._replace(num_bytes=1 << 60)]
+    return [memory.headroom if is_told else memory.headroom._replace(num_bytes=1 << 60)]
 
 
 def make_engine(model_config, capacity, is_told=True, others_bytes=0, own=None):
@@ -62,7 +62,7 @@ def make_engine(model_config, capacity, is_told=True, others_bytes=0, own=None):
         scheduler_config=SchedulerConfig(
             max_model_len=CONTEXT, is_encoder_decoder=False, max_num_batched_tokens=CONTEXT, max_num_seqs=16
         ),
-        additional_config={FUNDS_KEY: told_funds(memory, is_told)},
+        additional_config={FUNDS_KEY: told_headroom(memory, is_told)},
     )
     config.cache_config.num_gpu_blocks = 100
     config.scheduler_config.async_scheduling, config.scheduler_config.scheduler_cls = True, own
@@ -87,8 +87,8 @@ def serve(engine, arrivals, upstream=()):
         names, num_tokens = list(step.num_scheduled_tokens), step.total_num_scheduled_tokens
         memory.prepare(num_tokens, num_tokens > len(names), 0)
         sampled = [[] if scheduler.requests[name].is_prefill_chunk else [5] for name in names]
-        funds = [*upstream, *told_funds(memory, engine.is_told)]
-        in_flight.append((step, StepOutput(names, sampled_token_ids=sampled, funds=funds)))
+        headroom = [*upstream, *told_headroom(memory, engine.is_told)]
+        in_flight.append((step, StepOutput(names, sampled_token_ids=sampled, headroom=headroom)))
         if len(in_flight) > 1:  # as in the engine, a step is scheduled before the last has answered
             scheduler.update_from_output(*in_flight.popleft())
         steps.append(list(step.num_scheduled_tokens.values()))
@@ -138,7 +138,7 @@ def test_the_chunk_grows_once_a_program_that_was_there_at_the_start_has_gone(mod
 
 def test_steps_follow_the_memory_of_an_earlier_stage(model_config):
     engine = make_engine(model_config, 2 * GIB)
-    roomy = engine.memory.funds
+    roomy = engine.memory.headroom
 
     def first_step(num_bytes):
         return serve(engine, [[100], [], [], [8192]], [roomy._replace(num_bytes=num_bytes)])[3][-1]

@@ -143,7 +143,7 @@ def test_a_long_prompt_in_warm_up_streams_nothing_and_leaves_no_trace(device, mo
 
 def test_a_drafts_layer_is_cached_like_any_other_but_never_staged(device):
     runner = make_runner(device, 2, [("F16",) * 3, ("F32",) * 3], share=0.5, num_trunk_layers=1)
-    assert runner.cache.staging.num_bytes < EXPERTS * runner.cache.layers[1].shape.num_bytes
+    assert runner.cache.prefetch_layout.num_bytes < EXPERTS * runner.cache.layers[1].shape.num_bytes
 
     run_step(runner, 7, seed=0)
 
@@ -225,7 +225,7 @@ def test_a_whole_cache_moves_nothing(device):
     for num_tokens in (1, 6, 80):
         run_step(runner, num_tokens, seed=0)
 
-    assert runner.hold_staging() == runner.streamed_bytes == counts(runner)[Counter.FETCHED_BYTES] == 0
+    assert runner.hold_prefetch_buffer() == runner.streamed_bytes == counts(runner)[Counter.FETCHED_BYTES] == 0
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from strata_kernels.cache.lookup import Counter
-from strata_kernels.experts import compute as experts
+from strata_kernels.experts import compute
 from strata_kernels.helper.tables import HelperCounter
 from strata_kernels.host.cpu_team import CpuTeam
 from strata_kernels.matmul.dense import Tiling
@@ -33,7 +33,7 @@ from tests.support.stalled_lane import running_clock, stalled
 F16 = ("F16",) * 3
 SHORT, LONG = 5, 8  # tokens of a prompt
 SIZES = Sizes(top_k=2, max_tokens=LONG, piece_tokens=6)
-RUN_WINDOW = experts.ExpertPass.run_window
+RUN_WINDOW = compute.ExpertPass.run_window
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +41,8 @@ def few_programs(device, monkeypatch):
     """The interpreter pays by the program, and windows have many."""
     monkeypatch.setattr(gpu_runner, "LONG_PAIRS_PER_EXPERT", 2)
     if device.type == "cpu":
-        monkeypatch.setattr(experts, "matvec_tiling", lambda qtype, num_columns: Tiling(128, 1, 4))
-        monkeypatch.setattr(experts.ExpertPass, "run_window", experts.ExpertPass.run_lane)
+        monkeypatch.setattr(compute, "matvec_tiling", lambda qtype, num_columns: Tiling(128, 1, 4))
+        monkeypatch.setattr(compute.ExpertPass, "run_window", compute.ExpertPass.run_lane)
 
 
 class Rig:
@@ -204,7 +204,7 @@ def test_a_fill_that_a_failed_step_never_started_is_forgotten(device, monkeypatc
         patch.setattr(gpu_runner, "combine", run_out)
         rig.step([[5, -1]])
     rig.driver.synchronize()
-    rig.runner.crew.forget_partial_step()
+    rig.runner.helpers.forget_partial_step()
 
     rig.step([[5, -1]])
     assert rig.held(0) == {5}
@@ -278,7 +278,7 @@ def test_a_drafts_layer_and_a_chunk_too_long_for_the_parcel_stay_with_the_stage(
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize("num_tokens", [1, 2, LONG])
 def test_float16_survives_products_beyond_its_range(num_tokens, device, monkeypatch):
-    monkeypatch.setattr(experts.ExpertPass, "run_window", RUN_WINDOW)
+    monkeypatch.setattr(compute.ExpertPass, "run_window", RUN_WINDOW)
     rig = Rig(device, 0, [8], [F16], dtype=torch.float16).open()
     x, _, weights = random_step(rig.layers[0], num_tokens, 2)
     x, ids = x * 1000, torch.tensor([[3, -1]] * num_tokens, dtype=torch.int32)

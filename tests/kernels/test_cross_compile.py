@@ -41,7 +41,7 @@ def test_kernels_compile_and_fit(capability):
         has_tall_kernel = not quant_types.BY_NAME[name].is_float
         assert sum(kernel["type"] == name for kernel in kernels) == TYPED_KERNELS + has_tall_kernel
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
-    staging = [kernel for kernel in kernels if kernel["staged"]]
+    staging = [kernel for kernel in kernels if kernel["copied"]]
     assert {kernel["type"] for kernel in staging} >= {name for name in names if name.startswith(("IQ2", "IQ3"))}
     assert [kernel for kernel in staging if kernel["shared"] > 48 * 1024] == []  # more needs a launch to ask for it
 

@@ -62,7 +62,7 @@ def test_a_prompt_borrows_what_it_needs_and_gives_it_back(rig):
     assert rig.memory.pages_lent == 192 * MIB // PAGE_BYTES
 
 
-def test_a_prompt_that_cannot_be_funded_is_refused_before_it_runs(rig, log):
+def test_a_prompt_that_cannot_be_afforded_is_refused_before_it_runs(rig, log):
     rig.card.others_bytes = 400 * MIB
     with pytest.raises(torch.OutOfMemoryError):
         rig.memory.prepare(20000, True, 0)
@@ -113,11 +113,11 @@ def test_chunk_sized_buffers_have_memory_only_during_a_prompt(rig):
 def test_a_prompts_own_buffers_do_not_shorten_the_chunk(rig):
     rig.memory.token_buffers = [TokenBuffer(rig.driver, torch.empty(32768, 8192, dtype=torch.int32), 32768)]
     rig.memory.prepare(300, True, 0)
-    chunk, funds = rig.memory.chunk, rig.memory.funds
+    chunk, headroom = rig.memory.chunk, rig.memory.headroom
 
     rig.memory.prepare(chunk, True, 0)
 
-    assert (rig.memory.chunk, rig.memory.funds) == (chunk, funds)
+    assert (rig.memory.chunk, rig.memory.headroom) == (chunk, headroom)
 
 
 def test_the_guard_sheds_warns_once_and_takes_pages_back(rig, log):

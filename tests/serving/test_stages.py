@@ -116,12 +116,12 @@ def test_three_stages_match_transformers_as_the_window_changes(rig):
 
 
 @three_stages
-def test_the_chunk_is_the_least_that_any_stage_can_fund(rig):
-    (rig.folder / "funds-0").write_text('{"chunk": 16}')
+def test_the_chunk_is_the_least_that_any_stage_can_afford(rig):
+    (rig.folder / "headroom-0").write_text('{"chunk": 16}')
     rig.check(num_tokens=1)  # its step tells the scheduler
     with (rig.folder / "steps-2").open("x+") as steps:
         rig.check(rig.cases[1:2], num_tokens=1)
-        (rig.folder / "funds-0").unlink()
+        (rig.folder / "headroom-0").unlink()
         assert steps.read().split() == ["16", "16", "8"]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.harness.metrics import wait_until
-from strata_placement.ledger import Funds
+from strata_placement.ledger import Headroom
 from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
 from strata_vllm.stages import channel
@@ -35,7 +35,7 @@ def message(number, device):
 
 
 def note(number):
-    return Note(number, number == 5, tuple(Funds(-stage << 33, number, stage, 256) for stage in range(number - 1)))
+    return Note(number, number == 5, tuple(Headroom(-stage << 33, number, stage, 256) for stage in range(number - 1)))
 
 
 @pytest.mark.parametrize("num_slots", [1, 3])

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from strata_vllm.launch import forking as server
+from strata_vllm.launch import forking
 from strata_vllm.launch.announcement import url_of
 from strata_vllm.launch.platform import START_METHOD
 
@@ -14,14 +14,14 @@ from strata_vllm.launch.platform import START_METHOD
 )
 def test_the_engine_is_forked_unless_the_user_or_the_cards_forbid(given, first_cards, expected, monkeypatch):
     environment = {START_METHOD: given} if given else {}
-    monkeypatch.setattr(server.os, "environ", environment)
-    monkeypatch.setattr(server, "is_asked_on_command_line", lambda: True)
-    monkeypatch.setattr(server, "_first_capability", iter(first_cards).__next__)
+    monkeypatch.setattr(forking.os, "environ", environment)
+    monkeypatch.setattr(forking, "is_asked_on_command_line", lambda: True)
+    monkeypatch.setattr(forking, "_first_capability", iter(first_cards).__next__)
     for patch in ("forked_engine", "server_started"):
         monkeypatch.setattr(f"strata_patches.{patch}.apply", lambda *_: None)
 
-    server.prefer_fork()
-    server.prepare()
+    forking.prefer_fork()
+    forking.prepare()
 
     gc.unfreeze()
     assert environment[START_METHOD] == expected and gc.isenabled()

@@ -17,13 +17,12 @@ from strata_kernels.accept_drafts import accept_drafts
 from strata_kernels.cache import fetch, lookup
 from strata_kernels.experts import grouping
 from strata_kernels.experts.compute import ExpertPass, ExpertShape
-from strata_kernels.helper import dealing, fills
-from strata_kernels.helper import dispatch as parcels
+from strata_kernels.helper import dealing, dispatch, fills
 from strata_kernels.helper.half_range import RescaledPass
 from strata_kernels.helper.tables import HelperLayer
 from strata_kernels.host import mailbox, stopwatch
 from strata_kernels.host.row_reader import RowReader
-from strata_kernels.host.row_requests import RowDesk
+from strata_kernels.host.row_requests import RowRequests
 from strata_kernels.matmul import dense
 from strata_kernels.quants import types as quant_types
 
@@ -83,10 +82,12 @@ def launch_untyped_kernels(dtype):
     mailbox.post(box, 0, layer, (x, ids, floats), from_disk=True, guesses=(longs, layer))
     mailbox.await_ram(box, layer, longs, 1 << 40, longs, in_place=True)
     mailbox.await_cpu(box, layer, longs, longs)
-    desk = RowDesk(RowReader(Path(__file__), 0, 1, 1), longs, longs)
-    desk.open(longs.new_zeros(mailbox.NUM_FLAGS), longs)  # the host reads them, and must find nothing to wait for
-    desk.post(longs)
-    desk.wait()
+    row_requests = RowRequests(RowReader(Path(__file__), 0, 1, 1), longs, longs)
+    row_requests.open(
+        longs.new_zeros(mailbox.NUM_FLAGS), longs
+    )  # the host reads them, and must find nothing to wait for
+    row_requests.post(longs)
+    row_requests.wait()
     dense.reorder_columns(x, longs)
     grouping.group_pairs(ids, EXPERTS, 32)
     grouping.combine(x, ids, floats, stopwatch=longs)
@@ -98,36 +99,36 @@ def launch_untyped_kernels(dtype):
     launch_helper_kernels(dtype)
 
 
-def parcel_of(dtype):
+def buffers_of(dtype):
     ids, floats = torch.empty(4, TOP_K, dtype=torch.int32), torch.empty(8)
     x, addresses = torch.empty(4, HIDDEN, dtype=dtype), torch.empty(3, EXPERTS, dtype=torch.int64)
-    return parcels.Parcel(ids, ids, floats, x, floats), parcels.Batch(ids, floats, x, addresses)
+    return dispatch.Buffers(ids, ids, floats, x, floats), dispatch.Batch(ids, floats, x, addresses)
 
 
-def launch_kernels_for_helpers(layer, step):
+def launch_kernels_for_helpers(layer, routed):
     """Those that a stage runs."""
-    (x, ids, floats), longs, lanes = step, layer.counters, layer.placement.lanes
+    (x, ids, floats), longs, lanes = routed, layer.counters, layer.placement.lanes
     for count in (1, 2):
         view = HelperLayer(layer.pool, 0, ids, layer.history, longs, longs, (lanes,) * count, layer.matrix_bytes, 48)
         dealing.deal(view, ids, dealing.Terms(dealing.Prices(floats, floats), 8, lanes, False), lanes)
         fills.order_fill(view, longs, TOP_K, fills.RamWatch(lanes, longs, longs) if count == 2 else None)
         grouping.combine(x, ids, floats, None, longs, [grouping.HelperShare(ids, floats)] * count)
     for dtype in (x.dtype, torch.float16):
-        parcels.post(parcel_of(dtype)[0], x, ids, floats, lanes)
+        dispatch.post(buffers_of(dtype)[0], x, ids, floats, lanes)
     stopwatch.hand_over(longs, longs)
 
 
 def launch_helper_kernels(dtype):
-    (parcel, batch), matrix_bytes = parcel_of(dtype), (704000, 704000, 921600)
-    parcels.receive(parcel, batch, 0, 1 << 40, matrix_bytes)
+    (buffers, batch), matrix_bytes = buffers_of(dtype), (704000, 704000, 921600)
+    dispatch.receive(buffers, batch, 0, 1 << 40, matrix_bytes)
     grouping.group_pairs(batch.ids, EXPERTS, 32)
-    parcels.send(parcel, batch, 0, batch.x.float() if dtype == torch.float16 else batch.x)
+    dispatch.send(buffers, batch, 0, batch.x.float() if dtype == torch.float16 else batch.x)
     fills.fill(batch.addresses, batch.addresses, matrix_bytes, batch.addresses)
 
 
 def launch_rescaled_kernels(qtype):
     """The experts of a helper that has no bfloat16."""
-    batch, width = parcel_of(torch.float16)[1], 768 if qtype.block_weights == 256 else 640
+    batch, width = buffers_of(torch.float16)[1], 768 if qtype.block_weights == 256 else 640
     middle, shape = batch.x.new_empty(4, width), ExpertShape(HIDDEN, width, qtype, qtype, qtype)
     work = RescaledPass(shape, batch, middle.float(), middle, batch.x.float())
     work.run_lane(batch.ids, 0)
@@ -147,9 +148,9 @@ def main():
 
     def report(kernel):
         assert is_thread_by_thread(kernel), (label, kernel.name)
-        staged = sum(map(int, re.findall(r"staged\[(\d+)\]", kernel.asm["ptx"])))
-        shared = kernel.metadata.shared + staged
-        print(json.dumps({"type": label, "kernel": kernel.name, "shared": shared, "staged": staged}))
+        copied = sum(map(int, re.findall(r"shared_rows\[(\d+)\]", kernel.asm["ptx"])))
+        shared = kernel.metadata.shared + copied
+        print(json.dumps({"type": label, "kernel": kernel.name, "shared": shared, "copied": copied}))
 
     compile_instead_of_launching(capability, report)
     if capability < 80:  # only ever a helper, for a bfloat16 model

@@ -35,10 +35,10 @@ class FaultyStage(Base):
                 print(step.total_num_scheduled_tokens, file=steps)
         return super().execute_model(step)
 
-    def funds(self):
-        path = faults() / f"funds-{self.rank}"
+    def headroom(self):
+        path = faults() / f"headroom-{self.rank}"
         changes = json.loads(path.read_text()) if path.exists() else {}
-        return [funds._replace(**changes) for funds in super().funds()]
+        return [headroom._replace(**changes) for headroom in super().headroom()]
 
     def _strike_after(self, owner, name, fault):
         stock = getattr(owner, name)

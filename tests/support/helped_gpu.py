@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from strata_vllm.engine import helper_cards as cards
+from strata_vllm.engine import helper_cards
 from strata_vllm.engine.gpu_worker import GpuWorker
 from strata_vllm.experts.lanes.helper import speeds
 from tests.support.helpers import speeds_of
@@ -11,6 +11,6 @@ from tests.support.small_stage import keep_stage_small
 
 class HelpedGpuWorker(GpuWorker):
     def init_device(self):
-        cards.measure_helper = lambda *args: replace(speeds_of(), fill=speeds.measure_helper(*args).fill)
+        helper_cards.measure_helper = lambda *args: replace(speeds_of(), fill=speeds.measure_helper(*args).fill)
         keep_stage_small()
         super().init_device()

@@ -8,7 +8,7 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 
 from strata_patches.replace import swapped
-from strata_vllm.engine.warmup import prompts as warmup
+from strata_vllm.engine.warmup import prompts
 from strata_vllm.engine.warmup.compilers import Compilers
 
 _rehearsing, _empty = Compilers.rehearsing, torch.empty
@@ -31,5 +31,5 @@ class RehearsingWorker(QuickSimulatedWorker):
         super().init_device()
 
     def _warm_up_steps(self, worker, longest):
-        warmup.LOGPROB_COUNTS = (1, 16)
+        prompts.LOGPROB_COUNTS = (1, 16)
         return EVERY_STEP(worker, 1200)

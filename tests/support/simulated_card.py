@@ -2,27 +2,27 @@
 
 from strata_vllm.device.cpu.worker import PatchedCpuWorker  # isort: skip
 
-from strata_kernels.experts import compute as experts
+from strata_kernels.experts import compute
 from strata_kernels.matmul.dense import Tiling
 from strata_vllm.engine import elastic_worker
 from strata_vllm.engine.elastic_worker import ElasticWorker
-from strata_vllm.engine.warmup import prompts as warmup
+from strata_vllm.engine.warmup import prompts
 from strata_vllm.experts import store
 from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.monitoring import monitor
 from tests.support.fault_workers import CrowdedCard, Faulty, faults
 from tests.support.host_driver import HostDriver, PretendCard, limit_pinning
 
-EVERY_STEP = warmup._steps
+EVERY_STEP = prompts._steps
 
 
 class SimulatedWorker(Faulty, ElasticWorker, PatchedCpuWorker):
     def _open_card(self):
         monitor.REPORT_SECONDS = 8.0
-        warmup.MEASURED_TOKENS, warmup.LOGPROB_COUNTS = 3, (1,)  # nothing is compiled, and long prompts take minutes
-        warmup._steps = self._warm_up_steps
-        experts.matvec_tiling = lambda qtype, num_columns: Tiling(128, 4, 4)  # the interpreter pays by the program
-        experts.ExpertPass.run_window = experts.ExpertPass.run_lane  # whose programs can be made that large
+        prompts.MEASURED_TOKENS, prompts.LOGPROB_COUNTS = 3, (1,)  # nothing is compiled, and long prompts take minutes
+        prompts._steps = self._warm_up_steps
+        compute.matvec_tiling = lambda qtype, num_columns: Tiling(128, 4, 4)  # the interpreter pays by the program
+        compute.ExpertPass.run_window = compute.ExpertPass.run_lane  # whose programs can be made that large
         self._host_driver = HostDriver(capacity=2 << 30, granule=1 << 16)
         card = PretendCard(self._host_driver)
         card.index += self.rank

@@ -4,8 +4,8 @@ from tests.support.simulated_card import SimulatedWorker  # isort: skip
 
 from dataclasses import replace
 
-from strata_vllm.engine import helper_cards as cards
-from strata_vllm.engine.warmup import prompts as warmup
+from strata_vllm.engine import helper_cards
+from strata_vllm.engine.warmup import prompts
 from strata_vllm.spec.launch import AssignedCard
 from tests.support.fault_workers import CrowdedCard, faults
 from tests.support.helpers import speeds_of
@@ -31,6 +31,6 @@ class SimulatedHelpedWorker(SimulatedWorker):
         super().init_device()
 
     def _open_helper_driver(self, device_index):
-        cards.measure_helper = lambda *args: replace(speeds_of(), fill=1e-6)
-        warmup.warm_up_prompts = lambda worker: None  # nothing is compiled
+        helper_cards.measure_helper = lambda *args: replace(speeds_of(), fill=1e-6)
+        prompts.warm_up_prompts = lambda worker: None  # nothing is compiled
         return self._helper_driver

@@ -21,8 +21,8 @@ MOST_PROMPT_PAIRS = tl.constexpr(4)  # of an expert that the CPU takes to fill i
 
 class Mode(IntEnum):
     DECODE = 0  # every fetched miss gets a slot, while there are slots that this step does not use
-    SHORT_PROMPT = 1  # the misses of the last tokens get slots, and the others are staged
-    LONG_PROMPT = 2  # the caller stages every absent expert, and the cache stays as it is
+    SHORT_PROMPT = 1  # the misses of the last tokens get slots, and the others are prefetched
+    LONG_PROMPT = 2  # the caller prefetches every absent expert, and the cache stays as it is
 
 
 class Counter(IntEnum):
@@ -66,7 +66,7 @@ class Sources(NamedTuple):
     """Where a layer's experts are when they have no slot, and who takes them."""
 
     host: torch.Tensor  # int64 [3, experts]: addresses in pinned memory of gate, up and down
-    staged: torch.Tensor  # int64 [3, experts]: offsets in a staging buffer
+    prefetched: torch.Tensor  # int64 [3, experts]: offsets in a prefetch buffer
     # int32 [experts + 3]. For each number of misses, how many go to the CPU. Then how many of those are also fetched
     # once the link is free, both in DEAL_UNITs; and the most pairs that an expert on the CPU may have.
     deal: torch.Tensor
@@ -139,13 +139,13 @@ def _choose_victims(pool: Pool, wanted: tl.tensor, victims: tl.tensor) -> tl.ten
     return found
 
 
-@triton.jit(do_not_specialize=["num_pairs", "first_admitted", "first_key", "staging", "num_layers"])
+@triton.jit(do_not_specialize=["num_pairs", "first_admitted", "first_key", "prefetch_buffer", "num_layers"])
 def _look_up(
     ids: tl.tensor,
     num_pairs: tl.int32,
     first_admitted: tl.int32,
     first_key: tl.int32,
-    staging: tl.int64,
+    prefetch_buffer: tl.int64,
     pool: Pool,
     history: History,
     sources: Sources,
@@ -242,7 +242,7 @@ def _look_up(
         if MODE == _DECODE:
             elsewhere = tl.load(sources.host + at, missed & (slots < 0))
         else:
-            elsewhere = staging + tl.load(sources.staged + at, missed)
+            elsewhere = prefetch_buffer + tl.load(sources.prefetched + at, missed)
         tl.store(out.addresses + at, tl.where(slots >= 0, in_slot, elsewhere), used)
         in_slot += matrix_bytes[matrix]
 
@@ -263,11 +263,11 @@ class LayerLookup(NamedTuple):
     def slots(self) -> torch.Tensor:
         return self.pool.slot_of[self.first_key : self.first_key + len(self.placement.lanes)]
 
-    def place(self, ids: torch.Tensor, mode: Mode, staging: int = 0, num_admitted_tokens: int = 0) -> None:
-        """Fill `placement` for int32 `ids` [tokens, top_k]. Prompts need the address of a `staging` buffer."""
+    def place(self, ids: torch.Tensor, mode: Mode, prefetch_buffer: int = 0, num_admitted_tokens: int = 0) -> None:
+        """Fill `placement` for int32 `ids` [tokens, top_k]. Prompts need the address of a prefetch buffer."""
         (num_tokens, top_k), num_experts = ids.shape, len(self.placement.lanes)
         _look_up[(1,)](
-            ids, ids.numel(), max(0, num_tokens - num_admitted_tokens) * top_k, self.first_key, staging,
+            ids, ids.numel(), max(0, num_tokens - num_admitted_tokens) * top_k, self.first_key, prefetch_buffer,
             self.pool, self.history, self.sources, self.placement, self.counters,
             self.matrix_bytes, self.num_layers, int(mode), top_k, num_experts, num_bins(num_experts),
             512 if mode == Mode.DECODE else 2048, num_warps=16,

@@ -12,9 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
+from strata_kernels.experts.activation import activate
 from strata_kernels.experts.grouping import PairGroups
-from strata_kernels.matmul.dense import Tiling, matvec_tiling, suits_staging, window_split
-from strata_kernels.matmul.shared_memory import stage
+from strata_kernels.matmul.dense import Tiling, fits_shared_memory, matvec_tiling, window_split
+from strata_kernels.matmul.shared_memory import copy_to_shared
 from strata_kernels.matmul.tiles import expand_tile, multiply_rows, units_per_tile
 from strata_kernels.matmul.window import ROWS, VECTORS, eighth_of_thread, for_threads, multiply_window
 from strata_kernels.quants.decoders import format_of, grid_of
@@ -84,7 +85,7 @@ def _expert_matvec(
             up_entry = addresses + PROJECTION.num_experts + expert
             up_base, up_rows = _locate(up_entry, first_row, tl.arange(0, TILING.rows), UP_FORMAT, PROJECTION)
             up = multiply_rows(up_base, up_rows, vectors, up_grid, UP_FORMAT, PROJECTION.columns, TILING)[0]
-            result *= tl.sigmoid(result) * up
+            result = activate(result, up)
         at = first_row + tl.arange(0, TILING.rows)
         tl.store(out + pair * PROJECTION.rows + at, result, at < PROJECTION.rows)
 
@@ -150,8 +151,8 @@ def _compute_pairs(
         other_base, other_rows = _locate(addresses + PROJECTION.num_experts, first_row, eighth, UP_FORMAT, PROJECTION)
     else:
         other_base, other_rows = _locate(addresses, first_row, eighth + ROWS, FORMAT, PROJECTION)
-    if SPLIT.stages:
-        base, other_base, grid, up_grid = stage(
+    if SPLIT.is_shared:
+        base, other_base, grid, up_grid = copy_to_shared(
             (base, other_base) if PROJECTION.gated else (base,), PROJECTION.rows - first_row, grid, up_grid,
             (FORMAT, UP_FORMAT), ROWS if PROJECTION.gated else 2 * ROWS, PROJECTION.columns, SPLIT.warps,
         )  # fmt: skip
@@ -160,7 +161,7 @@ def _compute_pairs(
     at = first_row + tl.arange(0, ROWS)[:, None]
     targets = out + pairs[None, :] * PROJECTION.rows + at
     if PROJECTION.gated:
-        upper *= tl.sigmoid(upper) * lower
+        upper = activate(upper, lower)
     else:
         tl.store(targets + ROWS, lower, is_pair[None, :] & (at + ROWS < PROJECTION.rows))
     tl.store(targets, upper, is_pair[None, :] & (at < PROJECTION.rows))
@@ -218,7 +219,7 @@ def _expert_matmul(
                 weights = expand_tile(up_base, up_rows, k, up_grid, UP_FORMAT, COLUMNS, TILING.units, DTYPE)
                 up = tl.dot(weights, activations, up)
         if PROJECTION.gated:
-            result *= tl.sigmoid(result) * up
+            result = activate(result, up)
         at = first_row + tl.arange(0, TILING.rows)[:, None]
         tl.store(out + pair[None, :] * PROJECTION.rows + at, result, (places[None, :] < end) & (at < PROJECTION.rows))
 
@@ -283,8 +284,8 @@ class ExpertPass:
         num_tokens, top_k = self.ids.shape
         most_tokens = VECTORS.value if num_tokens <= VECTORS.value else max(64, triton.next_power_of_2(num_tokens))
         for projection, qtypes, addresses, x, out in self._each_half():
-            has_grid = any(format_of(qtype).grid_bytes for qtype in qtypes)  # the others gain nothing by staging
-            split = window_split(projection.columns)._replace(stages=has_grid and suits_staging(qtypes, x))
+            has_grid = any(format_of(qtype).grid_bytes for qtype in qtypes)  # the others gain nothing by the copy
+            split = window_split(projection.columns)._replace(is_shared=has_grid and fits_shared_memory(qtypes, x))
             _expert_window[self.ids.numel(), triton.cdiv(projection.rows, ROWS.value * (1 if projection.gated else 2))](
                 out, x, self.ids, num_tokens, addresses, lanes, lane, *_decoding(qtypes, x.device), projection, split,
                 most_tokens, top_k, num_warps=split.warps,

@@ -13,7 +13,7 @@ LARGEST_HALF = tl.constexpr(65504.0)
 RECEIVING_WARPS = tl.constexpr(8)
 
 
-class Parcel(NamedTuple):
+class Buffers(NamedTuple):
     """Mapped host memory. Each has a row for a token."""
 
     ids: torch.Tensor  # int32: -1 where the pair is not the helper's
@@ -24,7 +24,7 @@ class Parcel(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The helper's own copy of some of a parcel's tokens."""
+    """The helper's own copy of some of the dispatched tokens."""
 
     ids: torch.Tensor
     weights: torch.Tensor
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 @triton.jit
 def _post(
-    parcel: Parcel,
+    buffers: Buffers,
     x: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
@@ -45,20 +45,20 @@ def _post(
     token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(TOP_K))
     pairs, is_pair = token * TOP_K + choices, choices < TOP_K
     experts = tl.load(ids + pairs, is_pair, other=-1)
-    tl.store(parcel.ids + pairs, experts, is_pair)
+    tl.store(buffers.ids + pairs, experts, is_pair)
     if tl.max(experts) >= 0:
-        tl.store(parcel.slots + pairs, tl.load(taken_slots + experts, experts >= 0, other=0), is_pair)
-        tl.store(parcel.weights + pairs, tl.load(weights + pairs, is_pair), is_pair)
+        tl.store(buffers.slots + pairs, tl.load(taken_slots + experts, experts >= 0, other=0), is_pair)
+        tl.store(buffers.weights + pairs, tl.load(weights + pairs, is_pair), is_pair)
         at = tl.arange(0, triton.next_power_of_2(HIDDEN))
         row = tl.load(x + token * HIDDEN + at, at < HIDDEN)
-        if x.dtype.element_ty != parcel.x.dtype.element_ty:
+        if x.dtype.element_ty != buffers.x.dtype.element_ty:
             row = tl.minimum(tl.maximum(row.to(tl.float32), -LARGEST_HALF), LARGEST_HALF)
-        tl.store(parcel.x + token * HIDDEN + at, row, at < HIDDEN)
+        tl.store(buffers.x + token * HIDDEN + at, row, at < HIDDEN)
 
 
 @triton.jit(do_not_specialize=["first_token", "first_slot"])
 def _receive(
-    parcel: Parcel,
+    buffers: Buffers,
     batch: Batch,
     first_token: tl.int32,
     first_slot: tl.int64,
@@ -71,13 +71,13 @@ def _receive(
     token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, 32 * RECEIVING_WARPS)
     pairs, is_pair = token * TOP_K + choices, choices < TOP_K
     posted = first_token * TOP_K + pairs
-    experts = tl.load(parcel.ids + posted, is_pair, other=-1, volatile=True)
+    experts = tl.load(buffers.ids + posted, is_pair, other=-1, volatile=True)
     tl.store(batch.ids + pairs, experts, is_pair)
     if tl.max(experts) >= 0:
         at = tl.arange(0, triton.next_power_of_2(HIDDEN))
-        row = tl.load(parcel.x + (first_token + token) * HIDDEN + at, at < HIDDEN, volatile=True)
-        weights = tl.load(parcel.weights + posted, is_pair, volatile=True)
-        slots = tl.load(parcel.slots + posted, is_pair, other=0, volatile=True)
+        row = tl.load(buffers.x + (first_token + token) * HIDDEN + at, at < HIDDEN, volatile=True)
+        weights = tl.load(buffers.weights + posted, is_pair, volatile=True)
+        slots = tl.load(buffers.slots + posted, is_pair, other=0, volatile=True)
         tl.store(batch.x + token * HIDDEN + at, row, at < HIDDEN)
         tl.store(batch.weights + pairs, weights, is_pair)
         address = first_slot + slots.to(tl.int64) * (MATRIX_BYTES[0] + MATRIX_BYTES[1] + MATRIX_BYTES[2])
@@ -108,22 +108,24 @@ def _send(
     tl.store(sums + (first_token + token) * HIDDEN + at, total, (highest >= 0) & (at < HIDDEN))
 
 
-def post(parcel: Parcel, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, taken_slots: torch.Tensor) -> None:
+def post(
+    buffers: Buffers, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, taken_slots: torch.Tensor
+) -> None:
     """On the stage, which converts `x` to the helper's type."""
-    _post[(len(x),)](parcel, x, ids, weights, taken_slots, x.shape[1], ids.shape[1], num_warps=8)
+    _post[(len(x),)](buffers, x, ids, weights, taken_slots, x.shape[1], ids.shape[1], num_warps=8)
 
 
-def receive(parcel: Parcel, batch: Batch, first_token: int, first_slot: int, matrix_bytes: tuple[int, ...]) -> None:
+def receive(buffers: Buffers, batch: Batch, first_token: int, first_slot: int, matrix_bytes: tuple[int, ...]) -> None:
     """On the helper. `first_slot` is the address of the pool that the slots are in."""
     _receive[(len(batch.x),)](
-        parcel, batch, first_token, first_slot, matrix_bytes, batch.x.shape[1], batch.ids.shape[1],
+        buffers, batch, first_token, first_slot, matrix_bytes, batch.x.shape[1], batch.ids.shape[1],
         batch.addresses.shape[1], num_warps=RECEIVING_WARPS.value,
     )  # fmt: skip
 
 
-def send(parcel: Parcel, batch: Batch, first_token: int, outputs: torch.Tensor) -> None:
+def send(buffers: Buffers, batch: Batch, first_token: int, outputs: torch.Tensor) -> None:
     """On the helper: each token's weighted sum of its pairs' `outputs`."""
     (num_tokens, top_k), hidden = batch.ids.shape, outputs.shape[1]
     _send[num_tokens, triton.cdiv(hidden, 512)](
-        parcel.sums, outputs, batch.ids, batch.weights, first_token, hidden, top_k, 512, num_warps=4
+        buffers.sums, outputs, batch.ids, batch.weights, first_token, hidden, top_k, 512, num_warps=4
     )

@@ -9,7 +9,7 @@ host takes no new request and no kernel waits, so the steps under way end at onc
 
 import time
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,34 +18,20 @@ import triton.language as tl
 from strata_kernels.cache.lookup import CLOCK, LayerLookup, Pool
 from strata_kernels.experts.grouping import CPU_LANE, HIT_LANE, num_bins
 from strata_kernels.host.stopwatch import add_lap, now, start, stop
+from strata_kernels.native.structures import enum
 from strata_kernels.quants.bits import INTERPRETED
 
 PATIENCE_SECONDS = 1.5  # a display's watchdog resets the card after 2 s on Windows, and 7 on Linux
 POLL_SECONDS = 20e-6
 
 
-class Flag(IntEnum):
-    """Positions among the int64 flags. Those that different sides write lie in different cache lines."""
-
-    POSTED = 0
-    LAYER = 1
-    NUM_TOKENS = 2
-    TOP_K = 3
-    HAS_CPU_WORK = 4
-    NUM_EXPECTED = 5
-    ROWS_POSTED = 6  # row_desk.py has these
-    NUM_ROWS = 7
-    LOCATED = 8
-    ROWS_READ = 9
-    COMPUTED = 16  # written last, for every request
-    ERROR = 24  # an errno
-    ROWS_ERROR = 25
-    GAVE_UP_ON = 32  # the flag that the GPU waited for in vain
-
-
-NUM_FLAGS = 40
-_POSTED, _LAYER, _NUM_TOKENS, _TOP_K, _HAS_CPU_WORK, _NUM_EXPECTED, _, _, _LOCATED, _, _COMPUTED, *_, _GAVE_UP_ON = (
-    tl.constexpr(flag.value) for flag in Flag
+Flag: Any = IntEnum("Flag", enum("flag"))
+NUM_FLAGS, EXPECTED = enum("mailbox_size")["NUM_FLAGS"], tl.constexpr(enum("mailbox_size")["MOST_EXPECTED"])
+_POSTED, _LOCATED, _COMPUTED, _GAVE_UP_ON = (
+    tl.constexpr(flag.value) for flag in (Flag.POSTED, Flag.LOCATED, Flag.COMPUTED, Flag.GAVE_UP_ON)
+)
+_LAYER, _NUM_TOKENS, _TOP_K, _HAS_CPU_WORK, _NUM_EXPECTED = (
+    tl.constexpr(flag.value) for flag in (Flag.LAYER, Flag.NUM_TOKENS, Flag.TOP_K, Flag.HAS_CPU_WORK, Flag.NUM_EXPECTED)
 )
 
 
@@ -59,9 +45,6 @@ class Mailbox(NamedTuple):
     weights: torch.Tensor  # float32 [pairs]
     x: torch.Tensor  # [tokens, hidden], in the model's type
     out: torch.Tensor  # float32 [tokens, hidden]
-
-
-EXPECTED = tl.constexpr(128)
 
 
 @triton.jit
@@ -205,7 +188,7 @@ def post(
     box: Mailbox,
     layer: int,
     lookup: LayerLookup,
-    step: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+    routed: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
     from_disk: bool,
     guesses: tuple[torch.Tensor, LayerLookup] | None = None,
     has_x: bool = False,
@@ -214,7 +197,7 @@ def post(
 
     `guesses` are int64 ids for the next layer, likeliest first, with that layer's look-up.
     """
-    (x, ids, weights), placement = step, lookup.placement
+    (x, ids, weights), placement = routed, lookup.placement
     likely, next_slots = (guesses[0], guesses[1].slots) if guesses else (None, None)
     _post[(1,)](
         box, layer, len(x), 0 if has_x else x.numel(), x, ids, weights, placement.lanes, placement.num_on_cpu,
@@ -249,7 +232,7 @@ def patience() -> int:
     return round(PATIENCE_SECONDS * 1e9)
 
 
-def wait_on_host(flags: torch.Tensor, answer: Flag, stopwatch: torch.Tensor) -> None:
+def wait_on_host(flags: torch.Tensor, answer: int, stopwatch: torch.Tensor) -> None:
     """Outside a graph, wait here for the answer to the last post, so that the kernel that follows need not.
 
     It takes as long as it takes, but nothing is launched ahead meanwhile.

@@ -31,7 +31,7 @@ def _await_rows(flags: tl.tensor, clock: tl.tensor, stopwatch: tl.tensor, PATIEN
     wait_for(flags, _READ, clock, stopwatch, PATIENCE)
 
 
-class RowDesk:
+class RowRequests:
     """int64 `ids` and uint8 `rows` are mapped host memory. A mailbox must serve `table` before anything is posted."""
 
     def __init__(self, reader: RowReader, ids: torch.Tensor, rows: torch.Tensor) -> None:

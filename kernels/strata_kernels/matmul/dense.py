@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from strata_kernels.matmul.one_token import ROW_THREADS, multiply_token
-from strata_kernels.matmul.shared_memory import stage
+from strata_kernels.matmul.shared_memory import copy_to_shared
 from strata_kernels.matmul.tiles import expand_tile, multiply_rows, units_per_tile
 from strata_kernels.matmul.window import ROWS, VECTORS, Split, eighth_of_thread, multiply_window
 from strata_kernels.quants.decoders import format_of, grid_of
@@ -18,7 +18,7 @@ MAX_MATVEC_TOKENS, MAX_WINDOW_TOKENS = 16, 64  # beyond these, expanding the wei
 MOST_GROUPS = 2  # of vectors, in one program
 TALL_ROWS_PER_SM, HEAD_ROWS_PER_SM = 96, 768  # with fewer, threads that take several rows would leave the card idle
 EXPANDED_BYTES = 48 << 20  # the most that is held expanded at a time
-STAGED_PER_SM = 4  # programs, so that some compute while others wait for their rows
+SHARING_PER_SM = 4  # programs, so that some compute while others wait for their rows
 MOST_SHARED_BYTES, OTHER_SHARED_BYTES = 48 << 10, 3 << 10  # CUDA's limit for a program; what CUDA and the sums take
 
 
@@ -60,14 +60,14 @@ def shared_bytes_per_sm(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
 
 
-def suits_staging(qtypes: tuple[QuantType, ...], x: torch.Tensor) -> bool:
-    """Whether a window's rows and grids fit in shared memory. Turing, which has no bfloat16, cannot stage."""
+def fits_shared_memory(qtypes: tuple[QuantType, ...], x: torch.Tensor) -> bool:
+    """Whether a window's rows and grids fit in shared memory. Turing, which has no bfloat16, cannot copy them there."""
     halves = qtypes[0], qtypes[-1]
     if x.dtype != torch.bfloat16 or any(qtype.is_float for qtype in halves):
         return False
     num_bytes = sum(ROWS.value * qtype.num_bytes(x.shape[1]) for qtype in halves)
     num_bytes += sum(format_of(qtype).grid_bytes for qtype in set(halves))
-    return num_bytes + OTHER_SHARED_BYTES <= min(MOST_SHARED_BYTES, shared_bytes_per_sm(x.device) // STAGED_PER_SM)
+    return num_bytes + OTHER_SHARED_BYTES <= min(MOST_SHARED_BYTES, shared_bytes_per_sm(x.device) // SHARING_PER_SM)
 
 
 @triton.jit(do_not_specialize=["address", "first_row", "num_rows"])
@@ -181,8 +181,8 @@ def _dense_window(
     first_token, first_row = tl.program_id(0) % num_passes * GROUPS * VECTORS, tl.program_id(0) // num_passes * 2 * ROWS
     eighth = eighth_of_thread(SPLIT.warps)
     base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
-    if SPLIT.stages:
-        base, _, grid, _ = stage(
+    if SPLIT.is_shared:
+        base, _, grid, _ = copy_to_shared(
             (base,), num_rows - first_row, grid, grid, (FORMAT, FORMAT), 2 * ROWS, COLUMNS, SPLIT.warps
         )
     halves, vectors = (), ()
@@ -202,9 +202,9 @@ def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     num_programs = triton.cdiv(matrix.num_rows, 2 * ROWS.value)
     groups = min(MOST_GROUPS, triton.cdiv(len(x), VECTORS.value))
     leaves_card_idle = num_programs <= 2 * count_sms(x.device)
-    stages = suits_staging((matrix.qtype,), x)
+    is_shared = fits_shared_memory((matrix.qtype,), x)
     split = window_split(matrix.num_columns, 3 if leaves_card_idle else 5)
-    split = split._replace(prefetches=not stages, stages=stages)
+    split = split._replace(prefetches=not is_shared, is_shared=is_shared)
     _dense_window[(num_programs * triton.cdiv(len(x), groups * VECTORS.value),)](
         out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
         format_of(matrix.qtype), matrix.num_columns, groups, split, num_warps=split.warps,
@@ -244,8 +244,8 @@ def linear(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
         return tall_matvec(matrix, x, out)
     if len(x) <= MAX_MATVEC_TOKENS:
         return matvec(matrix, x, out)
-    step = max(128, EXPANDED_BYTES // (matrix.num_columns * x.element_size()) // 128 * 128)
-    for first in range(0, matrix.num_rows, step):
-        weights = x.new_empty(min(step, matrix.num_rows - first), matrix.num_columns)
+    rows_at_once = max(128, EXPANDED_BYTES // (matrix.num_columns * x.element_size()) // 128 * 128)
+    for first in range(0, matrix.num_rows, rows_at_once):
+        weights = x.new_empty(min(rows_at_once, matrix.num_rows - first), matrix.num_columns)
         expand_rows(matrix, weights, first=first)
         torch.mm(x, weights.T, out=out[:, first : first + len(weights)])

@@ -11,36 +11,36 @@ SIGN_BITS = tl.constexpr(0x80008000)  # as a word of two bfloat16, negative zero
 
 
 @triton.jit
-def decode_pairs(
+def decode_half2(
     base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
     """In bfloat16, codes are scaled two at a time, so the scale is rounded as well as the weight."""
     if tl.bfloat16 != DTYPE:
         codes, scales, offsets = decode(base, block, unit, grid, FORMAT, 16)
-        words = pack_pairs(unit_weights(codes, scales, offsets, FORMAT, DTYPE), DTYPE)
+        words = pack_half2(unit_weights(codes, scales, offsets, FORMAT, DTYPE), DTYPE)
     elif FORMAT.has_signs:
         magnitudes, scales, signs = decode(base, block, unit, grid, FORMAT, 16, APART=True)
-        words = _signed_pairs(magnitudes, scales, signs)
+        words = _signed_half2(magnitudes, scales, signs)
     else:
         codes, scales, offsets = decode(base, block, unit, grid, FORMAT, 16)
-        words = _centred_pairs(codes, scales, offsets, FORMAT)
+        words = _centred_half2(codes, scales, offsets, FORMAT)
     return words
 
 
 @triton.jit
-def _signed_pairs(magnitudes: tl.tuple, scales: tl.tuple, signs: tl.tuple) -> tl.tuple:
+def _signed_half2(magnitudes: tl.tuple, scales: tl.tuple, signs: tl.tuple) -> tl.tuple:
     """Under the byte 0x43, a magnitude is the bfloat16 of itself plus 128."""
     words = ()
     for j in tl.static_range(4):
         scale, unbias = _twice(scales[j]), _twice(scales[j] * -128)  # a power of two apart, so they round alike
         for i in tl.static_range(4):
             sign_bits = (signs[j] * (0x40008000 >> 2 * i)) & SIGN_BITS  # from bits 2i and 2i + 1
-            words += (_multiply_add(_pair_under(0x43, magnitudes, 4 * j + i), scale, unbias) ^ sign_bits,)
+            words += (_multiply_add(_half2_under(0x43, magnitudes, 4 * j + i), scale, unbias) ^ sign_bits,)
     return words
 
 
 @triton.jit
-def _centred_pairs(codes: tl.tuple, scales: tl.tuple, offsets: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
+def _centred_half2(codes: tl.tuple, scales: tl.tuple, offsets: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
     """Under a zero byte, a code is the bfloat16 of itself times 2 ** -133.
 
     It is first made an exact distance from the middle, in 64ths. Otherwise the rounded offset would be a large one.
@@ -52,14 +52,14 @@ def _centred_pairs(codes: tl.tuple, scales: tl.tuple, offsets: tl.tuple, FORMAT:
         scale = _twice(scales[j] * 64)
         offset = _twice(offsets[j] + FORMAT.middle * scales[j]) if len(offsets) > 0 else SIGN_BITS
         for i in tl.static_range(4 * j, 4 * j + 4):
-            distances = _multiply_add(_pair_under(0, codes, i), factor, middle)
+            distances = _multiply_add(_half2_under(0, codes, i), factor, middle)
             words += (_multiply_add(distances, scale, offset),)
     return words
 
 
 @triton.jit
-def _pair_under(BYTE: tl.constexpr, codes: tl.tuple, PAIR: tl.constexpr) -> tl.tensor:
-    return permute_bytes(codes[PAIR // 2], BYTE, 0x4140 + 0x0202 * (PAIR % 2))
+def _half2_under(BYTE: tl.constexpr, codes: tl.tuple, WORD: tl.constexpr) -> tl.tensor:
+    return permute_bytes(codes[WORD // 2], BYTE, 0x4140 + 0x0202 * (WORD % 2))
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def _twice(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pack_pairs(values: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+def pack_half2(values: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
     """From 32 float32."""
     words = ()
     for i in tl.static_range(16):

@@ -9,7 +9,7 @@ import triton.language as tl
 
 
 @triton.jit
-def stage(
+def copy_to_shared(
     bases: tl.tuple,
     num_rows: tl.tensor,
     grid: tl.tensor,
@@ -67,7 +67,7 @@ def _start_copy(
 @triton.constexpr_function
 def _allocation(num_bytes: int) -> str:
     """With a spare word, which unaligned loads read and ignore."""
-    return f"{{ .shared .align 16 .b8 staged[{num_bytes + 4}]; mov.u32 $0, staged; }}"
+    return f"{{ .shared .align 16 .b8 shared_rows[{num_bytes + 4}]; mov.u32 $0, shared_rows; }}"
 
 
 @triton.constexpr_function

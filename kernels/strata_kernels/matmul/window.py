@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from strata_kernels.matmul.half2 import decode_pairs, pack_pairs
+from strata_kernels.matmul.half2 import decode_half2, pack_half2
 from strata_kernels.matmul.tiles import load_octet, octet_column
 from strata_kernels.quants.bits import INTERPRETED, load_words
 
@@ -22,7 +22,7 @@ class Split(NamedTuple):
 
     warps: int
     prefetches: bool = False  # each turn's weights into the L2, a turn ahead
-    stages: bool = False  # the caller copies the rows into shared memory first
+    is_shared: bool = False  # the caller copies the rows into shared memory first
 
 
 @triton.jit
@@ -115,13 +115,13 @@ def _weights(
         row, values = (half[0] + half[1]).to(tl.pointer_type(_float_type(FORMAT.name))), ()
         for j in tl.static_range(4):
             values += load_octet(row, tl.minimum(32 * unit + 8 * j, COLUMNS - 8), 8)
-        words = pack_pairs(values, DTYPE)
+        words = pack_half2(values, DTYPE)
     else:
         PER_BLOCK: tl.constexpr = FORMAT.block_weights // 32
         if COLUMNS % (32 * UNITS):
             unit = tl.minimum(unit, COLUMNS // 32 - 1)
         block = half[1] + unit // PER_BLOCK * FORMAT.block_bytes
-        words = decode_pairs(half[0], block, unit % PER_BLOCK, grid, FORMAT, DTYPE)
+        words = decode_half2(half[0], block, unit % PER_BLOCK, grid, FORMAT, DTYPE)
     return words
 
 
@@ -149,8 +149,8 @@ def _add_products(
             inside = tl.minimum(at, COLUMNS - 8) if COLUMNS % (32 * UNITS) else at
             x = load_words(vectors[v].to(tl.pointer_type(tl.uint8)), 2 * inside, 4, 16)
             for i in tl.static_range(4):
-                pair = tl.where(at < COLUMNS, x[i], 0) if COLUMNS % (32 * UNITS) else x[i]
-                tile = _mma(upper[4 * j + i], lower[4 * j + i], pair, tile, vectors[v].dtype.element_ty)
+                half2 = tl.where(at < COLUMNS, x[i], 0) if COLUMNS % (32 * UNITS) else x[i]
+                tile = _mma(upper[4 * j + i], lower[4 * j + i], half2, tile, vectors[v].dtype.element_ty)
         updated += tile
     return updated
 
@@ -182,6 +182,6 @@ def _mma(upper: tl.tensor, lower: tl.tensor, x: tl.tensor, tile: tl.tuple, DTYPE
 @triton.jit
 def _interpret_mma(weights: tl.tensor, x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     WARPS: tl.constexpr = x.shape[0] // 32
-    pairs = tl.join(tl.join(weights, x).to(tl.uint16), (tl.join(weights, x) >> 16).to(tl.uint16))
-    rows, vectors = pairs.to(DTYPE, bitcast=True).to(tl.float32).permute(0, 1, 3, 2).reshape(WARPS, 8, 8, 2).split()
+    halves = tl.join(tl.join(weights, x).to(tl.uint16), (tl.join(weights, x) >> 16).to(tl.uint16))
+    rows, vectors = halves.to(DTYPE, bitcast=True).to(tl.float32).permute(0, 1, 3, 2).reshape(WARPS, 8, 8, 2).split()
     return tl.sum(rows[:, :, None, :] * vectors[:, None, :, :], axis=3).reshape(32 * WARPS, 1, 2).split()

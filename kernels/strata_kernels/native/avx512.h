@@ -25,7 +25,7 @@ enum { A_AND_B_OR_C = 0xEA, B_IF_A_ELSE_C = 0xCA };  // truth tables of vpternlo
 
 // One group of a quantized input: signed bytes, with a scale for each 32.
 struct input {
-    __m512 scales;   // by lane. For types with minimums, an odd lane has the sum of its pair's values instead
+    __m512 scales;   // by lane. For types with minimums, an odd lane has the sum of its own and its neighbour's values instead
     __m512i starts;  // what each lane starts from, to cancel the code that stands for zero
     __m512i values[];
 };
@@ -45,8 +45,8 @@ INLINE __m512 add_scaled(__m512 sums, __m512i products, __m512 scales, const str
 
 // `factors` has a scale in each even lane, and the minimum that goes with it in the next.
 INLINE __m512 add_with_minimums(__m512 sums, __m512i products, __m512 factors, const struct input *input) {
-    __m512 pairs = _mm512_cvtepi32_ps(_mm512_add_epi32(products, _mm512_srli_epi64(products, 32)));
-    return _mm512_fmadd_ps(_mm512_mask_mul_ps(input->scales, EVEN_LANES, pairs, input->scales), factors, sums);
+    __m512 twin_sums = _mm512_cvtepi32_ps(_mm512_add_epi32(products, _mm512_srli_epi64(products, 32)));
+    return _mm512_fmadd_ps(_mm512_mask_mul_ps(input->scales, EVEN_LANES, twin_sums, input->scales), factors, sums);
 }
 
 typedef __m512 (*add_group_fn)(__m512 sums, const char *group, int64_t num_bytes, const struct input *, const void *);

@@ -16,14 +16,14 @@ struct layout {
     int num_vectors, run;  // a group's columns are dealt out to its vectors in runs of this many
     int zero;              // the weights' code for zero
     int has_minimums;
-    float pair_factors[4];  // with minimums: constants for lanes 4i to 4i + 3
+    float lane_factors[4];  // with minimums: constants for lanes 4i to 4i + 3
 };
 
 INLINE void quantize(const float *values, char *groups, int64_t count, struct layout layout) {
     int num_vectors = layout.num_vectors, run = layout.run;
 #define COLUMN(i) i / run * run * num_vectors + i % run
 #define SCALE_OF_LANE(i) i * num_vectors / 8
-#define PAIR_FACTOR(i) layout.pair_factors[i % 4]
+#define LANE_FACTOR(i) layout.lane_factors[i % 4]
     for (; count > 0; count -= 64 * num_vectors, values += 64 * num_vectors) {
         union { __m128i parts[16]; __m512i vectors[4]; } codes = {0};
         float scales[16] = {0};
@@ -41,9 +41,9 @@ INLINE void quantize(const float *values, char *groups, int64_t count, struct la
         input->starts = _mm512_mullo_epi32(sums, _mm512_set1_epi32(-layout.zero));
         input->scales = _mm512_permutexvar_ps(DWORDS(SCALE_OF_LANE), _mm512_loadu_ps(scales));
         if (layout.has_minimums) {
-            __m512 pairs = _mm512_cvtepi32_ps(_mm512_add_epi32(sums, _mm512_slli_epi64(sums, 32)));
-            __m512 scaled = _mm512_mask_mul_ps(input->scales, ODD_LANES, input->scales, pairs);
-            input->scales = _mm512_mul_ps(scaled, (__m512)VECTOR(float, EACH_16(PAIR_FACTOR, 0)));
+            __m512 twin_sums = _mm512_cvtepi32_ps(_mm512_add_epi32(sums, _mm512_slli_epi64(sums, 32)));
+            __m512 scaled = _mm512_mask_mul_ps(input->scales, ODD_LANES, input->scales, twin_sums);
+            input->scales = _mm512_mul_ps(scaled, (__m512)VECTOR(float, EACH_16(LANE_FACTOR, 0)));
         }
         groups += sizeof *input + 64 * num_vectors;
     }
@@ -55,8 +55,8 @@ INLINE void quantize(const float *values, char *groups, int64_t count, struct la
     }
 
 // Q4_K subtracts its minimums, and its dot product leaves high nibbles where they are, sixteen times too large.
-DEFINE_QUANTIZE(q4_k, .num_vectors = 4, .run = 8, .has_minimums = 1, .pair_factors = {1, -1, 1. / 16, -1})
-DEFINE_QUANTIZE(q5_1, .num_vectors = 2, .run = 16, .has_minimums = 1, .pair_factors = {1, 1, 1, 1})
+DEFINE_QUANTIZE(q4_k, .num_vectors = 4, .run = 8, .has_minimums = 1, .lane_factors = {1, -1, 1. / 16, -1})
+DEFINE_QUANTIZE(q5_1, .num_vectors = 2, .run = 16, .has_minimums = 1, .lane_factors = {1, 1, 1, 1})
 DEFINE_QUANTIZE(bytes, .num_vectors = 2, .run = 16, .zero = 128)
 DEFINE_QUANTIZE(quads, .num_vectors = 4, .run = 1, .zero = 1)
 #endif

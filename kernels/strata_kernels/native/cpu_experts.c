@@ -1,5 +1,7 @@
 // SwiGLU experts read from RAM in place. Each row is read once for all its tokens.
 #include "native.h"
+
+#include "../experts/activation.h"
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
@@ -97,7 +99,7 @@ static void gated_rows(void *context, const struct claim *claim) {
             int token = job->pairs[place] / top_k;
             float g = gate->dot(gate, gate_row, job->gate_inputs + token * gate->input_bytes, gate_ahead);
             float u = up->dot(up, up_row, job->up_inputs + token * up->input_bytes, up_ahead);
-            job->middle[place * width + row] = g / (1 + expf(-g)) * u;
+            job->middle[place * width + row] = activate(g, u);
         }
         count++;
         if (++row == width) finish_rows(job, i++, count), row = count = 0;

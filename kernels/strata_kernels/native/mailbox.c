@@ -5,23 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { POSTED = 0, LAYER = 1, NUM_TOKENS = 2, TOP_K = 3, HAS_CPU_WORK = 4, NUM_EXPECTED = 5 };
-enum { ROWS_POSTED = 6, NUM_ROWS = 7, LOCATED = 8, ROWS_READ = 9, COMPUTED = 16, ERROR = 24, ROWS_ERROR = 25 };
-enum { GAVE_UP_ON = 32, MOST_EXPECTED = 128 };
 enum { SPIN_NS = 200000000, LONGEST_DOZE_NS = 100000000, DOZE_DIVISOR = 256, TEAM_AWAKE_NS = 100000000 };
 
-struct mailbox {
-    atomic_llong *flags;
-    const int32_t *lanes, *expected;
-    struct cpu_batch batch;
-    const int64_t *addresses;  // [layers][2][3][experts]
-    int64_t num_experts;
-    struct ram *ram;  // or null, when every expert is in RAM
-    struct cpu *cpu;
-    const struct row_table *rows;  // or null
-};
-
-struct clerk {
+struct poller {
     struct mailbox *box;
     atomic_llong active_at;
     int64_t computed_at;
@@ -59,67 +45,67 @@ static void answer(struct mailbox *box, int64_t ticket) {
 }
 
 // The team helps only while experts keep it awake anyway.
-static void answer_rows(struct clerk *clerk, int64_t ticket) {
-    struct mailbox *box = clerk->box;
-    struct team *team = now_ns() - clerk->computed_at < TEAM_AWAKE_NS ? cpu_team(box->cpu) : NULL;
+static void answer_rows(struct poller *poller, int64_t ticket) {
+    struct mailbox *box = poller->box;
+    struct team *team = now_ns() - poller->computed_at < TEAM_AWAKE_NS ? cpu_team(box->cpu) : NULL;
     int error = box->flags[GAVE_UP_ON] ? 0 : read_table_rows(box->rows, box->flags[NUM_ROWS], team);
     if (error) box->flags[ROWS_ERROR] = error;
     box->flags[ROWS_READ] = ticket;
 }
 
 // Briefly at first: a step may be queued behind a long prompt.
-static void doze(struct clerk *clerk) {
+static void doze(struct poller *poller) {
     struct timespec until;
     clock_gettime(CLOCK_REALTIME, &until);
-    int64_t ns = (now_ns() - clerk->active_at) / DOZE_DIVISOR;
+    int64_t ns = (now_ns() - poller->active_at) / DOZE_DIVISOR;
     ns = until.tv_nsec + (ns < LONGEST_DOZE_NS ? ns : LONGEST_DOZE_NS);
     until = (struct timespec){until.tv_sec + ns / 1000000000, ns % 1000000000};
-    pthread_mutex_lock(&clerk->mutex);
-    if (now_ns() - clerk->active_at > SPIN_NS) pthread_cond_timedwait(&clerk->wake, &clerk->mutex, &until);
-    pthread_mutex_unlock(&clerk->mutex);
+    pthread_mutex_lock(&poller->mutex);
+    if (now_ns() - poller->active_at > SPIN_NS) pthread_cond_timedwait(&poller->wake, &poller->mutex, &until);
+    pthread_mutex_unlock(&poller->mutex);
 }
 
 static void *attend(void *argument) {
-    struct clerk *clerk = argument;
+    struct poller *poller = argument;
     int64_t answered = 0, rows_answered = 0;
-    for (unsigned spins = 1; !clerk->is_stopping; spins++) {
-        int64_t ticket = clerk->box->flags[POSTED], rows_ticket = clerk->box->flags[ROWS_POSTED];
+    for (unsigned spins = 1; !poller->is_stopping; spins++) {
+        int64_t ticket = poller->box->flags[POSTED], rows_ticket = poller->box->flags[ROWS_POSTED];
         if (rows_ticket != rows_answered) {
-            answer_rows(clerk, rows_answered = rows_ticket);
-            clerk->active_at = now_ns();
+            answer_rows(poller, rows_answered = rows_ticket);
+            poller->active_at = now_ns();
         } else if (ticket != answered) {
-            int has_cpu_work = clerk->box->flags[HAS_CPU_WORK];
-            answer(clerk->box, answered = ticket);
-            clerk->active_at = now_ns();
-            if (has_cpu_work) clerk->computed_at = clerk->active_at;
+            int has_cpu_work = poller->box->flags[HAS_CPU_WORK];
+            answer(poller->box, answered = ticket);
+            poller->active_at = now_ns();
+            if (has_cpu_work) poller->computed_at = poller->active_at;
         } else if (spins % 1024) {
             spin_once();
         } else {
-            now_ns() - clerk->active_at > SPIN_NS ? doze(clerk) : (void)sched_yield();
+            now_ns() - poller->active_at > SPIN_NS ? doze(poller) : (void)sched_yield();
         }
     }
     return NULL;
 }
 
-struct clerk *strata_mailbox_start(struct mailbox *box) {
-    struct clerk *clerk = malloc(sizeof *clerk);
-    *clerk = (struct clerk){box, .computed_at = -TEAM_AWAKE_NS, .mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-    if (pthread_create(&clerk->thread, NULL, attend, clerk)) return free(clerk), NULL;
-    pthread_setname_np(clerk->thread, "strata-mailbox");
-    return clerk;
+struct poller *strata_mailbox_start(struct mailbox *box) {
+    struct poller *poller = malloc(sizeof *poller);
+    *poller = (struct poller){box, .computed_at = -TEAM_AWAKE_NS, .mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    if (pthread_create(&poller->thread, NULL, attend, poller)) return free(poller), NULL;
+    pthread_setname_np(poller->thread, "strata-mailbox");
+    return poller;
 }
 
 // The GPU cannot wake a thread, so the worker does at the start of each step.
-void strata_mailbox_wake(struct clerk *clerk) {
-    pthread_mutex_lock(&clerk->mutex);
-    clerk->active_at = now_ns();
-    pthread_cond_signal(&clerk->wake);
-    pthread_mutex_unlock(&clerk->mutex);
+void strata_mailbox_wake(struct poller *poller) {
+    pthread_mutex_lock(&poller->mutex);
+    poller->active_at = now_ns();
+    pthread_cond_signal(&poller->wake);
+    pthread_mutex_unlock(&poller->mutex);
 }
 
-void strata_mailbox_stop(struct clerk *clerk) {
-    clerk->is_stopping = 1;
-    strata_mailbox_wake(clerk);
-    pthread_join(clerk->thread, NULL);
-    free(clerk);
+void strata_mailbox_stop(struct poller *poller) {
+    poller->is_stopping = 1;
+    strata_mailbox_wake(poller);
+    pthread_join(poller->thread, NULL);
+    free(poller);
 }

@@ -1,5 +1,5 @@
 // The host's side of a step: RAM as a cache of the model's files, and experts computed on the CPU.
-// Structures that Python fills in are mirrored in native/structures.py.
+// Python reads the enums and the structures that it fills in from this file, in structures.py.
 #pragma once
 #define _GNU_SOURCE
 #include <stdatomic.h>
@@ -97,3 +97,24 @@ struct cpu;
 struct team *cpu_team(struct cpu *cpu);
 // `addresses` is [3][experts]. Returns 0 or an errno.
 int strata_cpu_run(struct cpu *cpu, const struct cpu_batch *batch, const int64_t *addresses);
+
+// mailbox.c. Positions among its flags: those that different sides write lie in different cache lines.
+enum flag {
+    POSTED = 0, LAYER = 1, NUM_TOKENS = 2, TOP_K = 3, HAS_CPU_WORK = 4, NUM_EXPECTED = 5,
+    ROWS_POSTED = 6, NUM_ROWS = 7,  // row_requests.py has these
+    LOCATED = 8, ROWS_READ = 9,
+    COMPUTED = 16,                  // written last, for every request
+    ERROR = 24, ROWS_ERROR = 25,    // each an errno
+    GAVE_UP_ON = 32,                // the flag that the GPU waited for in vain
+};
+enum mailbox_size { NUM_FLAGS = 40, MOST_EXPECTED = 128 };
+struct mailbox {
+    atomic_llong *flags;
+    const int32_t *lanes, *expected;
+    struct cpu_batch batch;
+    const int64_t *addresses;  // [layers][2][3][experts]
+    int64_t num_experts;
+    struct ram *ram;  // or null, when every expert is in RAM
+    struct cpu *cpu;
+    const struct row_table *rows;  // or null
+};

@@ -1,40 +1,33 @@
-"""Mirrors of the structures in native.h and mailbox.c."""
+"""The structures and enums of native.h, read from it, so that the two sides cannot disagree."""
 
 import ctypes
+import re
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-
-def _fields(layout: str) -> list[tuple[str, Any]]:
-    """Every field is an int64, or a pointer if it is starred."""
-    return [(name.lstrip("*"), ctypes.c_void_p if name.startswith("*") else ctypes.c_int64) for name in layout.split()]
+_HEADER = re.sub(r"//.*", "", Path(__file__).with_name("native.h").read_text())
 
 
-class RamLayout(ctypes.Structure):
-    _fields_ = _fields(
-        "num_layers num_experts is_direct drops_cache *fds *offsets *matrix_bytes *slot_ranges *slots num_slots "
-        "ring_size *addresses bytes_read"
-    )
+def enum(name: str) -> dict[str, int]:
+    return {member: int(value) for member, value in re.findall(r"(\w+) = (\d+)", _body(f"enum {name}"))}
 
 
-class RowTable(ctypes.Structure):
-    _fields_ = _fields("fd offset row_bytes num_rows *ids *out")
+@cache
+def structure(name: str) -> Any:
+    fields = []
+    for kind, members in re.findall(r"(?:const |struct )*(\w+) ([^;]+);", _body(f"struct {name}")):
+        for star, member in re.findall(r"(\*?)(\w+)", members):
+            is_pointer = star or kind.endswith("_fn")
+            fields.append(
+                (member, ctypes.c_void_p if is_pointer else ctypes.c_int64 if kind == "int64_t" else structure(kind))
+            )
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-class CpuMatrix(ctypes.Structure):
-    _fields_ = _fields("*quantize *dot *helper num_columns row_bytes input_bytes")
+def _body(heading: str) -> str:
+    return _HEADER.split(f"{heading} {{")[1].partition("}")[0]
 
 
-class CpuLayer(ctypes.Structure):
-    _fields_ = (*_fields("hidden width"), ("gate", CpuMatrix), ("up", CpuMatrix), ("down", CpuMatrix))
-
-
-class CpuBatch(ctypes.Structure):
-    _fields_ = _fields("layer num_tokens top_k dtype *x *ids *weights *out")
-
-
-class MailboxLayout(ctypes.Structure):
-    _fields_ = (
-        *_fields("*flags *lanes *expected"),
-        ("batch", CpuBatch),
-        *_fields("*addresses num_experts *ram *cpu *rows"),
-    )
+RamLayout, RowTable, MailboxLayout = map(structure, ("ram_layout", "row_table", "mailbox"))
+CpuMatrix, CpuLayer, CpuBatch = map(structure, ("cpu_matrix", "cpu_layer", "cpu_batch"))

@@ -11,10 +11,10 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.te
     """Byte i of the result is the byte of `high:low` that nibble i of `selector` (0 to 7) names."""
     low, high, selector = tl.cast(low, tl.uint32), tl.cast(high, tl.uint32), tl.cast(selector, tl.uint32)
     if INTERPRETED:  # the interpreter runs no assembly
-        pair = (high.to(tl.uint64) << 32) | low.to(tl.uint64)
+        wide = (high.to(tl.uint64) << 32) | low.to(tl.uint64)
         word = tl.cast(0, tl.uint32)
         for i in tl.static_range(4):
-            word = word | (((pair >> ((selector >> 4 * i) & 7) * 8) & 255).to(tl.uint32) << 8 * i)
+            word = word | (((wide >> ((selector >> 4 * i) & 7) * 8) & 255).to(tl.uint32) << 8 * i)
     else:
         word = tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.uint32, is_pure=True, pack=1
@@ -99,10 +99,10 @@ def load_words(base: tl.tensor, at: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: t
                 (tl.uint32, tl.uint32, tl.uint32, tl.uint32), is_pure=True, pack=1,
             )  # fmt: skip
     elif ALIGNMENT >= 8 and COUNT % 2 == 0:
-        pairs = (base + at).to(tl.pointer_type(tl.uint64))
+        wides = (base + at).to(tl.pointer_type(tl.uint64))
         for i in tl.static_range(COUNT // 2):
-            pair = tl.load(pairs + i)
-            words += (pair.to(tl.uint32), (pair >> 32).to(tl.uint32))
+            wide = tl.load(wides + i)
+            words += (wide.to(tl.uint32), (wide >> 32).to(tl.uint32))
     elif ALIGNMENT >= 4:
         for i in tl.static_range(COUNT):
             words += (tl.load((base + at).to(tl.pointer_type(tl.uint32)) + i),)
@@ -161,14 +161,14 @@ def look_up_nibbles(words: tl.tuple, TABLE: tl.constexpr) -> tl.tuple:
     """As `split_nibbles`, with each code replaced by its byte of TABLE, which is four words."""
     lows, highs = (), ()
     for i in tl.static_range(4):
-        pairs = ()
+        halves = ()
         for half in tl.static_range(2):
             nibbles = words[i] >> 16 * half
             first = permute_bytes(TABLE[0], TABLE[1], nibbles & 0x7777)
             second = permute_bytes(TABLE[2], TABLE[3], nibbles & 0x7777)
-            pairs += (permute_bytes(first, second, 0x3210 | ((nibbles & 0x8888) >> 1)),)
-        lows += (permute_bytes(pairs[0], pairs[1], 0x6420),)
-        highs += (permute_bytes(pairs[0], pairs[1], 0x7531),)
+            halves += (permute_bytes(first, second, 0x3210 | ((nibbles & 0x8888) >> 1)),)
+        lows += (permute_bytes(halves[0], halves[1], 0x6420),)
+        highs += (permute_bytes(halves[0], halves[1], 0x7531),)
     return lows + highs
 
 
@@ -177,13 +177,13 @@ def look_up_magnitudes(words: tl.tuple, MAGNITUDES: tl.constexpr) -> tl.tuple:
     """As `look_up_nibbles`, in fewer instructions, for codes that lie below 128 for eight nibbles and then above."""
     lows, highs = (), ()
     for i in tl.static_range(4):
-        pairs = ()
+        halves = ()
         for half in tl.static_range(2):
             below = _bytes_or_zeros(MAGNITUDES[0], MAGNITUDES[1], words[i] >> 16 * half)
             above = _bytes_or_zeros(MAGNITUDES[2], MAGNITUDES[3], (words[i] ^ 0x88888888) >> 16 * half)
-            pairs += (above - below + 0x80808080,)
-        lows += (permute_bytes(pairs[0], pairs[1], 0x6420),)
-        highs += (permute_bytes(pairs[0], pairs[1], 0x7531),)
+            halves += (above - below + 0x80808080,)
+        lows += (permute_bytes(halves[0], halves[1], 0x6420),)
+        highs += (permute_bytes(halves[0], halves[1], 0x7531),)
     return lows + highs
 
 

@@ -39,8 +39,8 @@ def _eight_codes(grid: tl.tensor, index: tl.tensor) -> tl.tuple:
     if is_shared(grid.dtype):
         codes = load_words(grid, 8 * index, 2, 8)
     else:
-        pair = tl.load(grid.to(tl.pointer_type(tl.uint64)) + index)
-        codes = pair.to(tl.uint32), (pair >> 32).to(tl.uint32)
+        wide = tl.load(grid.to(tl.pointer_type(tl.uint64)) + index)
+        codes = wide.to(tl.uint32), (wide >> 32).to(tl.uint32)
     return codes
 
 

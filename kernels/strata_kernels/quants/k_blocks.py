@@ -25,7 +25,7 @@ def q2_k(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) ->
 
 @triton.jit
 def q3_k(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) -> tl.tuple:
-    # hmask: 32 bytes, qs: 64, scales: 8 of low nibbles and 4 of high pairs, d: f16
+    # hmask: 32 bytes, qs: 64, scales: 8 of low nibbles and 4 of high bits, d: f16
     half, part = unit // 4, unit % 4
     high = load_words(base, block + 8 * part, 2, 2)
     low = load_words(base, block + 32 + 32 * half + 8 * part, 2, 2)

@@ -29,8 +29,8 @@ def q2_0(base: tl.tensor, block: tl.tensor, unit: tl.tensor, grid: tl.tensor) ->
     codes = ()
     for i in tl.static_range(8):
         byte = (words[i // 4] >> 8 * (i % 4)) & 255
-        pairs = (byte * 0x1001) & 0x000F000F
-        codes += ((pairs * 0x41) & 0x03030303,)
+        halves = (byte * 0x1001) & 0x000F000F
+        codes += ((halves * 0x41) & 0x03030303,)
     return codes, four(load_half(base, block)), ()
 
 

@@ -27,11 +27,11 @@ class Forecast:
 
 def score(tables: Tables, layouts: Layouts) -> np.ndarray:
     """Lower is better. Times are rounded, so that no choice hangs on the last bits, and a longer chunk breaks a tie."""
-    scores, step = np.empty(layouts.num_rows), _BATCH_STAGES // layouts.num_stages
-    for start in range(0, layouts.num_rows, step):
-        batch = layouts.take(slice(start, start + step)).by_column()
+    scores, rows_at_once = np.empty(layouts.num_rows), _BATCH_STAGES // layouts.num_stages
+    for start in range(0, layouts.num_rows, rows_at_once):
+        batch = layouts.take(slice(start, start + rows_at_once)).by_column()
         forecast = Forecast(tables, batch)
         seconds = np.minimum(forecast.request_seconds, UNFIT / 2).round(6) - 1e-8 * np.log2(batch.chunk[:, 0])
         unfit = UNFIT + np.ceil(forecast.shortfall / MIB)
-        scores[start : start + step] = np.where(forecast.shortfall > 0, unfit, seconds)
+        scores[start : start + rows_at_once] = np.where(forecast.shortfall > 0, unfit, seconds)
     return scores

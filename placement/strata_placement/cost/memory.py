@@ -30,9 +30,9 @@ class Memory:
         longest = self.most_state + problem.context * self.token_bytes
         self.conversations = np.maximum(longest, np.minimum(in_use, self.room / 2))  # else requests wait their turn
 
-        cost = estimates.prompt_cost(model.config, staging_bytes=0)
-        self.staging = sums.staging_bytes[stages.first, stages.end - 1]
-        self.prompt_fixed = cost.fixed + self.staging
+        cost = estimates.prompt_cost(model.config, prefetch_bytes=0)
+        self.prefetch_bytes = sums.prefetch_bytes[stages.first, stages.end - 1]
+        self.prompt_fixed = cost.fixed + self.prefetch_bytes
         self.prompt_per_token = cost.per_token + stages.has_draft * 2 * stages.tables.residual_bytes
         self.shortfall = np.maximum(room_for(longest, self.prompt_fixed, self.prompt_per_token) - self.room, 0)
 

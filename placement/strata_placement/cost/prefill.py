@@ -32,7 +32,7 @@ class Prefill:
         self._experts = self._flops / stages.flop_rate + self._bytes / stages.memory_rate
 
         left = memory.lendable - memory.loan(np.minimum(memory.chunk, self.num_tokens))
-        is_whole = left + memory.staging >= stages.expert_bytes  # nothing is then staged
+        is_whole = left + memory.prefetch_bytes >= stages.expert_bytes  # nothing is then prefetched
         held = np.where(is_whole, 1, stages.share_of(left))
         self.lanes = self._lanes(1 - held, self._experts)
         if stages.has_helpers:

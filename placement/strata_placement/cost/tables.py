@@ -30,7 +30,7 @@ class LayerSums:
         self.state_bytes = _running(estimates.state_bytes(config) * linear for linear in is_linear)
         sizes = np.diff(self.expert_bytes)
         # [first, last]: the largest layer of experts among these.
-        self.staging_bytes = np.maximum.accumulate(np.triu(np.tile(sizes, (len(sizes), 1))), axis=1)
+        self.prefetch_bytes = np.maximum.accumulate(np.triu(np.tile(sizes, (len(sizes), 1))), axis=1)
 
 
 class CardRates:

@@ -23,7 +23,7 @@ from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.engine.base_worker import StrataWorker
 from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.models.common.checkpoint import Checkpoint
-from strata_vllm.spec import metrics as families
+from strata_vllm.spec import metrics
 from strata_vllm.spec.metrics import Sample
 
 logger = init_logger(f"vllm.{__name__}")
@@ -66,10 +66,10 @@ class CpuWorker(StrataWorker, PatchedCpuWorker):
         return super().compile_or_warm_up_model()
 
     def samples(self) -> Iterator[Sample]:
-        yield families.ROUTED.sample(self._experts.num_pairs, source="cpu")
-        yield from families.host_samples(self.host_side.store, self.weights.host)
+        yield metrics.ROUTED.sample(self._experts.num_pairs, source="cpu")
+        yield from metrics.host_samples(self.host_side.store, self.weights.host)
         context, num_requests = self.model_config.max_model_len, self.scheduler_config.max_num_seqs
-        yield families.PLAN.sample(1, device="cpu", max_model_len=str(context), max_requests=str(num_requests))
+        yield metrics.PLAN.sample(1, device="cpu", max_model_len=str(context), max_requests=str(num_requests))
 
     def progress(self) -> int:
         return self._experts.num_pairs

@@ -37,8 +37,8 @@ class _Piece(NamedTuple):
 @torch.inference_mode()
 def warm_up_prompts(worker: "ElasticWorker") -> None:
     memory = worker.memory
-    fundable = memory.prompt_cost.tokens_within(memory.gauge.free_bytes() - memory.reserve)
-    longest = min(MEASURED_TOKENS, max(SMALLEST_CHUNK, fundable), memory.largest_chunk)
+    affordable = memory.prompt_cost.tokens_within(memory.gauge.free_bytes() - memory.reserve)
+    longest = min(MEASURED_TOKENS, max(SMALLEST_CHUNK, affordable), memory.largest_chunk)
     with phase("Finding the kernels that requests need"), rehearsing(worker):
         for pieces in _steps(worker, longest):
             _run(worker, pieces)
@@ -51,12 +51,12 @@ def warm_up_prompts(worker: "ElasticWorker") -> None:
 def _measure_prompt(worker: "ElasticWorker", longest: int) -> None:
     memory, driver = worker.memory, worker.driver
     driver.release_torch_cache()
-    at_rest, staging = driver.torch_bytes(), worker.experts.cache.staging.num_bytes
+    at_rest, prefetch_bytes = driver.torch_bytes(), worker.experts.cache.prefetch_layout.num_bytes
     context = worker.model_config.max_model_len - 1
     num_tokens, held = _run(worker, [_Piece(min(context, longest - at)) for at in range(0, longest, context)])
     if num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
-        per_token = max(1, held - at_rest - staging) * 11 // 10 // num_tokens + 1
-        memory.prompt_cost = PromptCost(staging + CONTEXT_BYTES, per_token)
+        per_token = max(1, held - at_rest - prefetch_bytes) * 11 // 10 // num_tokens + 1
+        memory.prompt_cost = PromptCost(prefetch_bytes + CONTEXT_BYTES, per_token)
 
     assert memory.kv is not None
     memory.kv.keep_only([])

@@ -10,7 +10,7 @@ import torch
 from strata_kernels import native
 from strata_kernels.host.cpu_team import DTYPES, CpuTeam
 from strata_kernels.host.mailbox import EXPECTED, NUM_FLAGS, POLL_SECONDS, Flag, Mailbox
-from strata_kernels.host.row_requests import RowDesk
+from strata_kernels.host.row_requests import RowRequests
 from strata_kernels.native.structures import CpuBatch, MailboxLayout
 from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
@@ -32,12 +32,12 @@ class HostLane:
         dtype: torch.dtype,
         max_tokens: int,
         top_k: int,
-        desk: RowDesk | None = None,
+        row_requests: RowRequests | None = None,
     ) -> None:
         def mapped(count: int, kind: torch.dtype) -> torch.Tensor:
             return host.allocate(count * kind.itemsize).data.view(kind)
 
-        self.store, self.team, self.desk = store, team, desk
+        self.store, self.team, self.row_requests = store, team, row_requests
         num_pairs, num_values = max_tokens * top_k, max_tokens * store.layers[0].shape.hidden
         box = self.box = Mailbox(
             flags=mapped(NUM_FLAGS, torch.int64),
@@ -53,25 +53,25 @@ class HostLane:
         layout = MailboxLayout(
             box.flags.data_ptr(), box.lanes.data_ptr(), box.expected.data_ptr(), batch,
             store.table.data_ptr(), store.num_experts, store.handle, team.handle if team else None,
-            ctypes.addressof(desk.table) if desk else None,
+            ctypes.addressof(row_requests.table) if row_requests else None,
         )  # fmt: skip
-        self._clerk = native.library().strata_mailbox_start(ctypes.byref(layout))
-        if not self._clerk:
+        self._poller = native.library().strata_mailbox_start(ctypes.byref(layout))
+        if not self._poller:
             raise StrataError("The CPU lane's thread could not be started. Raise the limit on processes (ulimit -u).")
         # At exit too, or the thread would go on polling memory that the interpreter has freed.
-        weakref.finalize(self, _stop, self._clerk, (layout, box, store, team, desk))
+        weakref.finalize(self, _stop, self._poller, (layout, box, store, team, row_requests))
 
     def wake(self) -> None:
         """Before each step."""
-        native.library().strata_mailbox_wake(self._clerk)
+        native.library().strata_mailbox_wake(self._poller)
 
     def check(self) -> None:
         """Before a step's result is used."""
         if error := int(self._flags[Flag.ERROR]):
             raise read_error(error, {path for layer in self.store.layers for path in layer.files})
-        if self.desk and (error := int(self._flags[Flag.ROWS_ERROR])):
+        if self.row_requests and (error := int(self._flags[Flag.ROWS_ERROR])):
             raise StrataError(
-                f"The n-gram table could not be read from {self.desk.reader.path} ({os.strerror(error)}). Check the "
+                f"The n-gram table could not be read from {self.row_requests.reader.path} ({os.strerror(error)}). Check the "
                 "file and its disk, and start again."
             )
         if late := self.late_part:
@@ -95,5 +95,5 @@ class HostLane:
         self._flags[Flag.GAVE_UP_ON] = 0
 
 
-def _stop(clerk: int, memory_in_use: object) -> None:
-    native.library().strata_mailbox_stop(clerk)
+def _stop(poller: int, memory_in_use: object) -> None:
+    native.library().strata_mailbox_stop(poller)

@@ -12,14 +12,14 @@ Copy = tuple[int, int, int]  # device address, host address, bytes
 
 
 @dataclass(frozen=True)
-class StagingLayout:
+class PrefetchLayout:
     """A part holds a range of experts: all their gates, then ups, then downs, so that neighbours copy as one."""
 
     experts_per_part: int
     part_bytes: int
 
     @classmethod
-    def of(cls, layers: Sequence[HostExperts]) -> "StagingLayout":
+    def of(cls, layers: Sequence[HostExperts]) -> "PrefetchLayout":
         experts_per_part = -(-max(layer.num_experts for layer in layers) // NUM_PARTS)
         return cls(experts_per_part, experts_per_part * max(layer.shape.num_bytes for layer in layers))
 
@@ -36,7 +36,9 @@ class StagingLayout:
         sizes = np.array(layer.shape.matrix_bytes)[:, None]
         return part * self.part_bytes + (sizes.cumsum(0) - sizes) * self.experts_per_part + position * sizes
 
-    def copies(self, layer: HostExperts, experts: np.ndarray, addresses: np.ndarray, staging: int) -> list[Copy]:
+    def copies(
+        self, layer: HostExperts, experts: np.ndarray, addresses: np.ndarray, prefetch_buffer: int
+    ) -> list[Copy]:
         """What brings these experts of one part, in ascending order, from their host `addresses`, [3, experts]."""
         copies: list[Copy] = []
         for sources, offsets, size in zip(addresses, self.offsets(layer), layer.shape.matrix_bytes, strict=True):
@@ -44,5 +46,7 @@ class StagingLayout:
             follows = (np.diff(sources, prepend=0) == size) & (np.diff(offsets, prepend=0) == size)
             starts = np.flatnonzero(~follows)
             sizes = np.diff(starts, append=len(experts)) * size
-            copies += zip((staging + offsets[starts]).tolist(), sources[starts].tolist(), sizes.tolist(), strict=True)
+            copies += zip(
+                (prefetch_buffer + offsets[starts]).tolist(), sources[starts].tolist(), sizes.tolist(), strict=True
+            )
         return copies

@@ -3,10 +3,10 @@
 import errno
 import hashlib
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from strata_placement.atomic import atomically
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.tokenizer import Vocabulary, build_tokenizer
@@ -71,15 +71,12 @@ def _files(config: Config, generation: Config, vocabulary: Vocabulary) -> dict[s
 
 
 def _publish(folder: Path, files: dict[str, str]) -> None:
-    """The folder appears whole or not at all."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-        draft = Path(scratch, folder.name)
-        for name, text in files.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_text(text, encoding="utf-8")
-        try:
-            draft.rename(folder)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another server was first, with the same files
-                raise
+    try:
+        with atomically(folder) as scratch:
+            for name, text in files.items():
+                (scratch / name).parent.mkdir(exist_ok=True)
+                (scratch / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another server was first, with the same files
+            raise

@@ -8,7 +8,7 @@ from strata_placement.model import Layer, Model, Weights
 from strata_vllm.formats.gguf.experts import LayerExperts
 from strata_vllm.formats.gguf.weights import Weight
 from strata_vllm.formats.hf_config import num_experts
-from strata_vllm.models.common import safetensors_model as safetensors_folder
+from strata_vllm.models.common import safetensors_model
 from strata_vllm.models.common.checkpoint import Checkpoint
 
 Part = tuple[str, Weights]  # under its Hugging Face name
@@ -21,9 +21,9 @@ def describe_model(checkpoint: Checkpoint) -> Model:
     by_layer: dict[int, list[Part]] = defaultdict(list)
     embedding = head = Weights()
     for name, weights in parts:
-        if safetensors_folder.NOT_IN_VRAM.search(name):
+        if safetensors_model.NOT_IN_VRAM.search(name):
             continue
-        if match := safetensors_folder.LAYER.search(name):
+        if match := safetensors_model.LAYER.search(name):
             by_layer[int(match[1])].append((name, weights))
         elif name.endswith("embed_tokens.weight"):
             embedding = weights
@@ -45,7 +45,7 @@ def describe_model(checkpoint: Checkpoint) -> Model:
 def _layer(parts: Iterable[Part]) -> Layer:
     dense = experts = Weights()
     for name, weights in parts:
-        if safetensors_folder.EXPERT.search(name):
+        if safetensors_model.EXPERT.search(name):
             experts += weights
         else:
             dense += weights
@@ -54,7 +54,7 @@ def _layer(parts: Iterable[Part]) -> Layer:
 
 def _parts(checkpoint: Checkpoint) -> Iterator[Part]:
     if not checkpoint.gguf:
-        counts = safetensors_folder.read_sizes(checkpoint.files)
+        counts = safetensors_model.read_sizes(checkpoint.files)
         yield from ((name, Weights(2 * count, count)) for name, count in counts.items())  # loaded as 16-bit
         return
     yield from map(_dense_part, checkpoint.gguf.dense.items())

@@ -8,8 +8,7 @@ import torch
 
 from strata_kernels.experts.compute import ExpertShape
 from strata_kernels.experts.grouping import HelperShare
-from strata_kernels.helper import dealing, fills
-from strata_kernels.helper import dispatch as parcels
+from strata_kernels.helper import dealing, dispatch, fills
 from strata_placement.helper_deal import (
     PAIRS_PER_TILE,
     HelperSpeeds,
@@ -22,9 +21,9 @@ from strata_vllm.device.driver import Driver
 from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.lanes.helper.cache import HelperCache
-from strata_vllm.experts.lanes.helper.workspace import Sizes, Workbench
+from strata_vllm.experts.lanes.helper.workspace import Sizes, Workspace
 
-Step = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # activations, expert ids, routing weights
+Routed = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # activations, expert ids, routing weights
 
 
 class Helper:
@@ -45,12 +44,14 @@ class Helper:
         self.shapes = [layer.shape for layer in stage.layers[: stage.num_trunk_layers]]
         device, store, num_layers = stage.counters.device, stage.store, len(self.shapes)
         self._streams = torch.get_device_module(device)
-        self._courier = self._streams.Stream(priority=-1)  # the stage's, so that its look-up need not wait for a post
+        self._dispatch_stream = self._streams.Stream(
+            priority=-1
+        )  # the stage's, so that its look-up need not wait for a post
         with driver.current():
             self.stream = self._streams.Stream(priority=-1)
         with self.on_card():
             self.cache = HelperCache(driver, stage, limit)
-            self.bench = Workbench(driver, host, self.shapes, store.num_experts, dtype, sizes)
+            self.workspace = Workspace(driver, host, self.shapes, store.num_experts, dtype, sizes)
         self.stopwatch = torch.zeros(2, dtype=torch.int64, device=device)
         self._taken_slots = torch.zeros(store.num_experts, dtype=torch.int32, device=device)
         self._agreed = torch.zeros(num_layers, store.num_experts, dtype=torch.int32, device=device)
@@ -65,7 +66,7 @@ class Helper:
 
     @property
     def num_bytes(self) -> int:
-        return self.cache.num_bytes + self.bench.range.backed_bytes
+        return self.cache.num_bytes + self.workspace.range.backed_bytes
 
     def on_card(self) -> AbstractContextManager:
         """Makes the helper's device and stream current."""
@@ -92,24 +93,24 @@ class Helper:
         self._agreed.copy_(torch.from_numpy(agreed))
         return agreed
 
-    def take(self, layer: int, step: Step, kind: Kind, is_agreed: bool) -> tuple[torch.Tensor, HelperShare]:
+    def take(self, layer: int, routed: Routed, kind: Kind, is_agreed: bool) -> tuple[torch.Tensor, HelperShare]:
         """Start on its part of a layer. Returns the ids that are left, and its share, ready when its stream is."""
-        (x, ids, weights), shape = step, self.shapes[layer]
+        (x, ids, weights), shape = routed, self.shapes[layer]
         prices = dealing.Prices(self._prices[shape][0][kind], self._prices[shape][1])
         terms = dealing.Terms(prices, PAIRS_PER_TILE[kind], self._agreed[layer], is_agreed)
         split = dealing.deal(self.cache.layers[layer], ids, terms, self._taken_slots)
         first_slot = self.cache.pool_of(layer).range.address
         self.send_out(shape, (x, split.helper_ids, weights), kind, first_slot, self._taken_slots)
-        return split.stage_ids, HelperShare(split.helper_ids, self.bench.parcel.sums)
+        return split.stage_ids, HelperShare(split.helper_ids, self.workspace.dispatch_buffers.sums)
 
-    def send_out(self, shape: ExpertShape, step: Step, kind: Kind, first_slot: int, slots: torch.Tensor) -> None:
-        """Have every pair of the step computed from the slot that `slots` has for its expert."""
-        self._courier.wait_stream(self._streams.current_stream())
-        with self._streams.stream(self._courier):
-            parcels.post(self.bench.parcel, *step, slots)
-        self.stream.wait_stream(self._courier)
+    def send_out(self, shape: ExpertShape, routed: Routed, kind: Kind, first_slot: int, slots: torch.Tensor) -> None:
+        """Have every pair computed from the slot that `slots` has for its expert."""
+        self._dispatch_stream.wait_stream(self._streams.current_stream())
+        with self._streams.stream(self._dispatch_stream):
+            dispatch.post(self.workspace.dispatch_buffers, *routed, slots)
+        self.stream.wait_stream(self._dispatch_stream)
         with self.on_card():
-            self.bench.run(shape, first_slot, len(step[0]), kind)
+            self.workspace.run(shape, first_slot, len(routed[0]), kind)
 
     def order_fill(self, layer: int) -> None:
         fills.order_fill(self.cache.layers[layer], self._orders[layer], self.sizes.top_k, self._ram[layer])
@@ -117,7 +118,7 @@ class Helper:
     def start_fill(self, layer: int) -> None:
         self.stream.wait_stream(self._streams.current_stream())
         with self.on_card():
-            self.bench.fill(self.shapes[layer], self._orders[layer], self.stage.store.table[layer, 1])
+            self.workspace.fill(self.shapes[layer], self._orders[layer], self.stage.store.table[layer, 1])
 
     def _watch_ram(self, layer: int) -> fills.RamWatch:
         """Prompts and other layers push experts out of RAM too, so only half of the layer's share is counted on."""

@@ -115,7 +115,7 @@ class _Trial:
         """A pair of a long prompt."""
         sizes = self._helper.sizes
         ids = np.arange(sizes.piece_tokens * sizes.top_k).reshape(-1, sizes.top_k) % self._count
-        x, routed, _ = self._step(ids)
+        x, routed, _ = self._routed(ids)
         addresses = torch.from_numpy(self._here.address + self._offsets[:, np.arange(self._num_experts) % self._count])
         work = ExpertPass(self.shape, x, routed, addresses.contiguous().to(x.device))
         groups = group_pairs(routed, self._num_experts, pairs_per_tile=128)
@@ -123,19 +123,19 @@ class _Trial:
 
     def _time_ids(self, kind: Kind, ids: np.ndarray) -> tuple[int, float]:
         """The tiles that `ids` make, and their round trip. Each round reads other slots, which no cache has."""
-        helper, step = self._helper, self._step(ids)
+        helper, routed = self._helper, self._routed(ids)
         experts = torch.arange(self._num_experts, dtype=torch.int32, device=self._stage.device)
         slots = [(experts + number * helper.sizes.top_k) % self._count for number in range(ROUNDS)]
         watch = torch.zeros_like(helper.stopwatch)
 
         def run(number: int) -> None:
-            helper.send_out(self.shape, step, kind, self._there.address, slots[number])
+            helper.send_out(self.shape, routed, kind, self._there.address, slots[number])
             self._streams.current_stream().wait_stream(helper.stream)
             stopwatch.start(watch)  # or the next round would not have to come back to the stage's stream
 
         return int(np.ceil(np.bincount(ids[ids >= 0]) / PAIRS_PER_TILE[kind]).sum()), seconds_each(self._stage, run)
 
-    def _step(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _routed(self, ids: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         routed = torch.from_numpy(ids).to(self._stage.device, torch.int32)
         x = routed.new_ones(len(ids), self.shape.hidden, dtype=self._dtype)
         return x, routed, torch.ones_like(routed, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The helper's side of a layer: from a parcel in host memory to its sums there."""
+"""The helper's side of a layer: from the tokens dispatched to host memory to their sums there."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ import torch
 
 from strata_kernels.experts.compute import ExpertPass, ExpertShape
 from strata_kernels.experts.grouping import HIT_LANE, PairGroups, group_pairs, num_bins
-from strata_kernels.helper import dispatch as parcels
-from strata_kernels.helper import fills
+from strata_kernels.helper import dispatch, fills
 from strata_kernels.helper.half_range import RescaledPass
 from strata_kernels.quants.decoders import grid_of
 from strata_placement.helper_deal import PAIRS_PER_TILE, Kind
@@ -27,7 +26,7 @@ class Sizes(NamedTuple):
     piece_tokens: int  # computed at a time; at least those of a decode step
 
 
-class Workbench:
+class Workspace:
     """Its buffers are pages of its own. Torch's graph pool covers one device, and torch's accounts are the stage's."""
 
     def __init__(
@@ -42,7 +41,7 @@ class Workbench:
         self.sizes, self._num_experts = sizes, num_experts
         hidden, width, top_k = shapes[0].hidden, max(shape.width for shape in shapes), sizes.top_k
         rows = ((top_k, torch.int32), (top_k, torch.int32), (top_k, torch.float32), (hidden, dtype))
-        self.parcel = parcels.Parcel(
+        self.dispatch_buffers = dispatch.Buffers(
             *(
                 host.allocate(sizes.max_tokens * count * kind.itemsize).data.view(kind)
                 for count, kind in (*rows, (hidden, torch.float32))
@@ -74,13 +73,13 @@ class Workbench:
         """On the current stream, which must be the helper's. It allocates nothing."""
         for first in range(0, num_tokens, self.sizes.piece_tokens):
             count, top_k = min(self.sizes.piece_tokens, num_tokens - first), self.sizes.top_k
-            batch = parcels.Batch(
+            batch = dispatch.Batch(
                 self._rows("ids", count, top_k),
                 self._rows("weights", count, top_k),
                 self._rows("x", count, shape.hidden),
                 self._rows("addresses", 3, self._num_experts),
             )
-            parcels.receive(self.parcel, batch, first, first_slot, shape.matrix_bytes)
+            dispatch.receive(self.dispatch_buffers, batch, first, first_slot, shape.matrix_bytes)
             work = self._pass(shape, batch)
             if kind == Kind.PROMPT:
                 lists = (self._buffers[name] for name in ("pairs", "pair_bounds", "tile_bounds"))
@@ -89,13 +88,13 @@ class Workbench:
                 work.run_range(groups, range(self._num_experts))
             else:
                 work.run_decode(self._buffers["lanes"], HIT_LANE.value)
-            parcels.send(self.parcel, batch, first, work.outputs)
+            dispatch.send(self.dispatch_buffers, batch, first, work.outputs)
 
     def fill(self, shape: ExpertShape, order: torch.Tensor, located: torch.Tensor) -> None:
         """Likewise."""
         fills.fill(order, located, shape.matrix_bytes, self._buffers["job"])
 
-    def _pass(self, shape: ExpertShape, batch: parcels.Batch) -> ExpertPass:
+    def _pass(self, shape: ExpertShape, batch: dispatch.Batch) -> ExpertPass:
         num_pairs = batch.ids.numel()
         middle, outputs = self._rows("middle", num_pairs, shape.width), self._rows("outputs", num_pairs, shape.hidden)
         if self._is_rescaled:

@@ -5,7 +5,7 @@ import torch
 
 from strata_kernels.host.cpu_team import CpuTeam
 from strata_kernels.host.row_reader import RowReader
-from strata_kernels.host.row_requests import RowDesk
+from strata_kernels.host.row_requests import RowRequests
 from strata_placement.deal import deal_by_share
 from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.errors import StrataError
@@ -27,19 +27,22 @@ class Rig:
         path.write_bytes(bytes(OFFSET) + self.table.numpy().tobytes())
         self.rows = host.allocate(MOST_ROWS * ROW_BYTES).data.view(-1, ROW_BYTES)
         ids = host.allocate(8 * MOST_ROWS).data.view(torch.int64)
-        self.desk = RowDesk(RowReader(path, OFFSET, ROWS, ROW_BYTES), ids, self.rows)
+        self.row_requests = RowRequests(RowReader(path, OFFSET, ROWS, ROW_BYTES), ids, self.rows)
 
         layer = random_layer(host, 4, ("F16",) * 3, seed=0)
         store, team = ExpertStore([layer], host), CpuTeam([layer.shape], 4, 3) if has_team else None
-        self.lane, cache = HostLane(store, team, host, torch.bfloat16, 4, 2, self.desk), ExpertCache(driver, store)
+        self.lane, cache = (
+            HostLane(store, team, host, torch.bfloat16, 4, 2, self.row_requests),
+            ExpertCache(driver, store),
+        )
         cache.set_deal(0, deal_by_share(has_team, 4))
         self.experts = GpuExperts(driver, cache, 4, self.lane)
         self.step = [tensor.to(device) for tensor in random_step(layer, 1, 2, seed=0)]
 
     def fetch(self, ids):
         self.experts(0, *self.step)  # a team that has just computed experts reads the rows too
-        self.desk.post(ids)
-        self.desk.wait()
+        self.row_requests.post(ids)
+        self.row_requests.wait()
         return self.rows[: len(ids)].to(self.device, non_blocking=True, copy=True)
 
 
