@@ -30,7 +30,6 @@ from strata_placement.sizes import GIB, parse_size
 from strata_vllm.device import cards, machine
 from strata_vllm.launch.finding.draft import with_draft
 from strata_vllm.launch.finding.locate import open_checkpoint
-from strata_vllm.models.common.layer_sizes import describe_model
 
 CONTEXT = 32768
 LATE_COMPILATION = "JIT compilation during inference"  # vLLM's warning
@@ -95,7 +94,7 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
             compare_rows(endpoint, table, length)
         if args.trace:
             drop_from_page_cache(table)
-            model = describe_model(with_draft(open_checkpoint(str(pack)), "auto"))
+            model = with_draft(open_checkpoint(str(pack)), "auto").spec
             steps.report_steps(endpoint, model, range(FIRST_WORD, FIRST_WORD + PROMPT), args.logs / f"{setup}.json")
     late = [line for line in log.read_text(errors="replace").splitlines() if LATE_COMPILATION in line]
     print(*late or ["No kernel compiled during a request."], sep="\n", flush=True)

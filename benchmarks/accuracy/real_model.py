@@ -54,7 +54,12 @@ def record(model: Path, text: Path, llama_folder: Path) -> Reference:
 def check(model: Path, reference: Reference, flags: Sequence[str], log: Path) -> bool:
     if not same_pack(fingerprint(model), reference.fingerprint):
         raise ValueError(f"{model} is not the file that the reference was recorded on. Make it again, or use --record.")
-    own = ["--strata-cache", f"{open_checkpoint(str(model)).expert_bytes // 4 // MIB}MiB", "--strata-cpu-share", "0.5"]
+    own = [
+        "--strata-cache",
+        f"{open_checkpoint(str(model)).spec.expert_bytes // 4 // MIB}MiB",
+        "--strata-cpu-share",
+        "0.5",
+    ]
     own += ["--enable-trace-replay", "--scheduler-cls", "benchmarks.accuracy.forced_reply.ForcingScheduler"]
     with serve(model, *own, "--no-enable-prefix-caching", *flags, log=log) as server, Endpoint(server.url) as endpoint:
         passed = [_answers(endpoint)]

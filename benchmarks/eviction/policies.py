@@ -51,7 +51,7 @@ def belady_ranks(keys: np.ndarray) -> np.ndarray:
 
 @numba.njit(cache=True)
 def strata_ranks(keys: np.ndarray, num_layers: int, half_life: float, steps_per_doubling: float) -> np.ndarray:
-    """The rule of `strata_kernels.cache.lookup`, in steps: the time of use, plus a bonus for each doubling of recent uses."""
+    """The look-up kernel's rule, in steps: the time of use, plus a bonus for each doubling of recent uses."""
     ranks, uses, last_used = np.empty(keys.shape), np.zeros(keys.max() + 1), np.zeros(keys.max() + 1)
     for now in range(len(keys)):
         step = now / num_layers

@@ -13,8 +13,9 @@ from strata_kernels.experts.compute import ExpertShape
 from strata_kernels.host import dot_products
 from strata_kernels.host.cpu_team import CpuTeam
 from strata_kernels.quants.types import BY_NAME, QuantType
+from strata_placement.cost.calibration import BUSY_CORES
 from strata_vllm.device.host_memory import HostMemory
-from strata_vllm.engine.host_side import default_threads
+from strata_vllm.device.machine import allowed_threads
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.lanes.host import HostLane
 
@@ -86,7 +87,9 @@ def measure_idle_lane(shape: ExpertShape, num_threads: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=default_threads(torch.cuda.is_available()))
+    parser.add_argument(
+        "--threads", type=int, default=max(1, allowed_threads() - BUSY_CORES * torch.cuda.is_available())
+    )
     parser.add_argument("--ggml", action="store_true", help="time ggml's dot products, and not our AVX-512 ones")
     arguments = parser.parse_args()
     num_threads, uses_avx512 = arguments.threads, dot_products.has_avx512() and not arguments.ggml

@@ -13,10 +13,10 @@ from benchmarks.planning.sample_rigs import GPUS, H200, PACK_OF, RUNS, named_rig
 from strata_placement.errors import PlanError
 from strata_placement.model import Model
 from strata_placement.options import MOST_CARDS, PlanOptions
-from strata_placement.overrides import parse_options
 from strata_placement.planner import make_plan
 from strata_placement.rig import Rig
 from strata_placement.rig_file import format_rig
+from strata_vllm.launch.settings import Settings
 
 SEARCH_SECONDS, COMMAND_SECONDS = 2.0, 5.0  # the targets
 OPTIONS = PlanOptions(max_model_len=32768, max_num_seqs=1)
@@ -30,6 +30,7 @@ def print_plans(models: dict[str, Model]) -> None:
         except PlanError as error:
             print(f"{name:23}{error}")
             continue
+        assert plan.predicted is not None
         speeds = f"{plan.predicted.decode_tps:7.1f}{plan.predicted.prefill_tps:9,.0f}"
         print(f"{name:23}{speeds}{plan.prefill_chunk:8,}{plan.draft_tokens:7}  {plan.summary}")
 
@@ -37,8 +38,10 @@ def print_plans(models: dict[str, Model]) -> None:
 def print_calibration(models: dict[str, Model]) -> None:
     print(f"\n{'predicted / measured':26}{'slots':>18}{'decode':>18}{'prefill':>18}")
     for run in RUNS:
-        options = parse_options({"gpus": f"0:{run.cap}", "cpu_share": run.cpu_share, "mtp": "off"})
+        settings = Settings.parse({"gpus": f"0:{run.cap}", "cpu_share": run.cpu_share, "mtp": "off"})
+        options = settings.for_planner(None, None, "auto")
         plan = make_plan(models[run.pack], H200, options)
+        assert plan.predicted is not None
         predicted = plan.stages[0].working_slots, round(plan.predicted.decode_tps, 1), round(plan.predicted.prefill_tps)
         measured = (f"{figure:,}" if figure else "-" for figure in (run.slots, run.decode_tps, run.prefill_tps))
         cells = (f"{ours:,} / {theirs}" for ours, theirs in zip(predicted, measured, strict=True))

@@ -14,7 +14,6 @@ from strata_placement.rig import Gpu, Host, Rig
 from strata_placement.rig_file import read_rig
 from strata_vllm.launch.finding.draft import with_draft
 from strata_vllm.launch.finding.locate import open_checkpoint
-from strata_vllm.models.common.layer_sizes import describe_model
 
 RIGS = Path(__file__).parents[1] / "rigs"
 # The pack that each rig's owner ran.
@@ -96,4 +95,4 @@ def write_headers(folder: Path, pack: str) -> Path:
 
 
 def read_model(path: Path) -> Model:
-    return describe_model(with_draft(open_checkpoint(str(path)), "auto"))
+    return with_draft(open_checkpoint(str(path)), "auto").spec

@@ -39,6 +39,6 @@ class StepRecorder:
 
     def _expert_bytes_read(self: Any) -> int:
         """An expert counts once for each pass of its layer that uses it, for however many tokens."""
-        cache = self.experts.cache
+        cache = self.runtime.card.experts.cache
         uses = zip(cache.layers, cache.count_uses().sum(1).tolist(), strict=True)
         return sum(layer.shape.num_bytes * count for layer, count in uses)

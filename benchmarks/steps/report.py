@@ -7,7 +7,6 @@ from typing import Any
 
 from benchmarks.harness.endpoint import Endpoint
 from benchmarks.steps.times import share_out
-from strata_placement import estimates
 from strata_placement.model import Model
 
 FLAGS = ("--worker-extension-cls", "benchmarks.steps.recorder.StepRecorder")
@@ -18,14 +17,13 @@ GAMING_BANDWIDTHS = {"RTX 5070": 672e9, "RTX 3090": 936e9}
 
 def step_bytes(model: Model, expert_bytes: float, num_drafts: float) -> dict[str, float]:
     """What a step must move in VRAM, at the least. Only the experts' bytes are counted as it runs; KV is left out."""
-    num_linear = model.config["layer_types"].count("linear_attention")
     return {
         "Routed experts": expert_bytes,
         "Dense layers": sum(layer.dense.num_bytes for layer in model.layers),
         "The head, for the step and for each draft": model.head.num_bytes * (1 + num_drafts),
         "The draft's dense layer": model.draft.dense.num_bytes * num_drafts if model.draft else 0,
         "Recurrent state, read once and written for each token": (
-            num_linear * estimates.state_bytes(model.config) * (2 + num_drafts)
+            sum(layer.state_bytes for layer in model.layers) * (2 + num_drafts)
         ),
     }
 

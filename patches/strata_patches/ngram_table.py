@@ -8,11 +8,12 @@ from contextlib import contextmanager
 
 from vllm.models.qwen4_exp.nvidia import ngram_embedding
 
-from strata_patches.replace import require, swapped
+from strata_patches.replace import swapped
+
+StockTable = ngram_embedding.Qwen4ExpPLEEmbedding  # what ours derives from
 
 
 @contextmanager
 def built_from(table_class: type) -> Iterator[None]:
-    require(issubclass(table_class, ngram_embedding.Qwen4ExpPLEEmbedding), "The n-gram table's base class")
     with swapped(ngram_embedding, "Qwen4ExpPLEDeviceEmbedding", table_class):
         yield

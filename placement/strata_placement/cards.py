@@ -19,12 +19,16 @@ class Card:
     position: int  # in --strata-gpus
     budget: int  # all that Strata may hold on it, with its reserve
     reserve: int
-    is_capped: bool = False
+    cap: int | None = None  # as given: the card may have less just now
     is_shared: bool = False
     must_help: bool = False
 
     def __str__(self) -> str:
         return f"{self.short_name} ({self.gpu.name})"
+
+    @property
+    def is_capped(self) -> bool:
+        return self.cap == self.budget
 
     @property
     def short_name(self) -> str:
@@ -50,20 +54,21 @@ class Card:
 def choose_cards(rig: Rig, options: PlanOptions) -> tuple[Card, ...]:
     """In the order given."""
     choices = options.gpus or tuple(GpuChoice(str(index)) for index in range(len(rig.gpus)))
-    if not 1 <= len(choices) <= MOST_CARDS:
+    if len(choices) > MOST_CARDS:
         raise PlanError(f"There are {len(choices)} cards. Choose 1 to {MOST_CARDS} with --strata-gpus.")
     if len(options.reserve) not in (1, len(choices)):
         raise PlanError(
-            f"--strata-reserve gives {len(options.reserve)} sizes for {len(choices)} cards. "
+            f"--strata-reserve gives {len(options.reserve)} sizes for {len(choices)} card{'s' * (len(choices) != 1)}. "
             "Give one size for all, or one for each."
         )
     indices = [_find(rig, choice.name, "--strata-gpus") for choice in choices]
     cards = []
     for position, (index, choice) in enumerate(zip(indices, choices, strict=True)):
-        gpu, is_capped = rig.gpus[index], choice.cap is not None
+        gpu, is_shared = rig.gpus[index], indices.count(index) > 1
         budget = _unused_bytes(gpu) if choice.cap is None else choice.cap
+        budget = budget if is_shared else min(budget, _unused_bytes(gpu))
         reserve = options.reserve[position % len(options.reserve)]
-        cards.append(Card(gpu, index, position, budget, reserve, is_capped, is_shared=indices.count(index) > 1))
+        cards.append(Card(gpu, index, position, budget, reserve, choice.cap, is_shared))
     _check_caps(cards)
     helpers = _helper_positions(rig, cards, options.helpers or ())
     return tuple(replace(card, must_help=card.position in helpers) for card in cards)
@@ -81,7 +86,8 @@ def _find(rig: Rig, name: str, flag: str) -> int:
     ]
     if len(found) != 1:
         listed = ", ".join(f"{index} ({gpu.name})" for index, gpu in enumerate(rig.gpus))
-        raise PlanError(f"{flag}: {name!r} matches {len(found)} cards. Choose from {listed}.")
+        fix = f"Choose from {listed}." if listed else "No GPU is visible: leave the flag out."
+        raise PlanError(f"{flag}: {name!r} matches {len(found)} cards. {fix}")
     return found[0]
 
 
@@ -96,7 +102,7 @@ def _check_caps(cards: list[Card]) -> None:
         if (total := sum(other.budget for other in cards if other.index == card.index)) > unused:
             raise PlanError(
                 f"--strata-gpus asks for {format_size(total)} of {name}, which has {unused // MIB:,} MiB. "
-                "Lower the cap, or leave it out."
+                "Lower the caps."
             )
 
 

@@ -1,9 +1,6 @@
-"""A model, as far as placement cares: its config, and the sizes of its tensors."""
+"""A model, as far as placement cares. Sizes are of its tensors as they are loaded."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from strata_placement.estimates import Config
 
 
 @dataclass(frozen=True)
@@ -19,38 +16,50 @@ class Weights:
 
 @dataclass(frozen=True)
 class Layer:
-    dense: Weights
-    experts: Weights  # all of its routed experts
+    dense: Weights = Weights()
+    experts: Weights = Weights()  # all of its routed experts, if it has any
+    kv_values: int = 0  # for each token
+    index_bytes: int = 0  # for each token, of sparse attention's index, whatever the KV's type
+    state_bytes: int = 0  # one request's recurrent state
+
+    def token_bytes(self, kv_value_bytes: int) -> int:
+        return self.kv_values * kv_value_bytes + self.index_bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     name: str
-    config: dict[str, Any]  # Hugging Face's config of the text model
+    identity: str  # names its saved plan, wherever its files are
+    hidden_size: int
     num_experts: int  # in each layer that has any
+    top_k: int
+    context: int | None  # the longest, if the model states one
     layers: tuple[Layer, ...]
     head: Weights  # with the last norm
     embedding_bytes: int
     is_tied: bool = False  # the embedding is then the head, in VRAM; otherwise it stays in RAM
+    num_streams: int = 1  # of the residual
+    needs_bfloat16: bool = False  # vLLM runs other models in float16 where it must
     draft: Layer | None = None  # the MTP block, which shares the head and the embedding
     num_draft_layers: int = 1  # a block with more experts than the model's layers is held as several
 
     @property
-    def top_k(self) -> int:
-        return min(self.config.get("num_experts_per_tok") or 8, self.num_experts)
+    def layers_with_draft(self) -> tuple[Layer, ...]:
+        return (*self.layers, self.draft) if self.draft else self.layers
 
+    @property
+    def expert_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.experts.count]
 
-def longest_context(config: Config) -> int | None:
-    """With the rope's scaling, which a config's own figure may or may not count."""
-    rope, context = config.get("rope_parameters") or config.get("rope_scaling"), config.get("max_position_embeddings")
-    if not (context and isinstance(rope, dict) and isinstance(factor := rope.get("factor"), int | float)):
-        return context
-    kind = rope.get("rope_type", rope.get("type"))
-    if kind == "yarn":
-        return max(context, int(factor * (rope.get("original_max_position_embeddings") or 0)))
-    return int(factor * context) if kind in ("linear", "dynamic") else context
+    @property
+    def expert_bytes(self) -> int:
+        return sum(layer.experts.num_bytes for layer in self.layers_with_draft)
 
+    @property
+    def largest_layer_expert_bytes(self) -> int:
+        return max(layer.experts.num_bytes for layer in self.layers)
 
-def needs_bfloat16(config: Config) -> bool:
-    """vLLM runs other models in float16 where it must."""
-    return bool(config.get("hc_count"))
+    @property
+    def dense_bytes(self) -> int:
+        """All else that a card holds."""
+        return self.head.num_bytes + sum(layer.dense.num_bytes for layer in self.layers_with_draft)

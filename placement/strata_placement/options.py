@@ -52,7 +52,7 @@ class PlanOptions:
     mtp: str = "auto"  # "off", or the path of a draft that must be used
     draft_tokens: int | None = None
     max_model_len: int | None = None
-    max_num_seqs: int = 16
+    max_num_seqs: int | None = None
     kv_cache_dtype: str = "auto"
 
     @property

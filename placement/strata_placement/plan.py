@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from strata_placement.cards import Card
-from strata_placement.ledger import Ledger
+from strata_placement.ledger import WORTHWHILE_CHUNK, Ledger
 from strata_placement.options import Workload
 
 
@@ -56,7 +56,9 @@ class Plan:
     ram_bytes: int  # of experts
     disk_bytes: int
     cpu_threads: int
-    predicted: Prediction
+    max_num_seqs: int
+    predicted: Prediction | None  # None with no GPU
+    ram_budgets: tuple[int | None, ...] = ()  # for each stage's weights; None where they all fit
     idle: tuple[int, ...] = ()  # the rig's GPUs that have no role
     runners_up: tuple["Plan", ...] = ()
     reasons: tuple[str, ...] = ()
@@ -66,6 +68,16 @@ class Plan:
     @property
     def split(self) -> tuple[int, ...]:
         return tuple(stage.layers.start for stage in self.stages[1:])
+
+    @property
+    def has_cards(self) -> bool:
+        return self.predicted is not None
+
+    @property
+    def largest_chunk(self) -> int:
+        """A lone stage has no other to overlap with, so a chunk that memory has cut may grow back when room returns."""
+        is_free = self.has_cards and len(self.stages) == 1
+        return max(self.prefill_chunk, WORTHWHILE_CHUNK) if is_free else self.prefill_chunk
 
     @property
     def summary(self) -> str:

@@ -9,6 +9,7 @@ from strata_placement import stability
 from strata_placement.cost.forecast import UNFIT, Forecast
 from strata_placement.cost.tables import Tables
 from strata_placement.errors import PlanError
+from strata_placement.host_shares import share_ram
 from strata_placement.model import Model
 from strata_placement.options import PlanOptions
 from strata_placement.plan import Plan
@@ -19,6 +20,7 @@ from strata_placement.report.refusal import refusal
 from strata_placement.rig import Rig
 from strata_placement.saved_plan import SavedPlan, read_saved_plan, saved_plan_path, write_saved_plan
 from strata_placement.search.roles import Candidate, search
+from strata_placement.without_cards import plan_without_cards
 
 NUM_RUNNERS_UP = 3
 _MOST_LOOKED_AT = 30  # to find them
@@ -29,7 +31,10 @@ def make_plan(model: Model, rig: Rig, options: PlanOptions, state_dir: Path | No
 
     With no `state_dir`, nothing is read or written. With `saves` false, nothing is written.
     """
-    tables = Tables(Problem.of(model, rig, options))
+    problem = Problem.of(model, rig, options)
+    if not problem.cards:
+        return plan_without_cards(problem)
+    tables = Tables(problem)
     candidates = search(tables)
     forecast = Forecast(tables, candidates[0].layout)
     if candidates[0].score >= UNFIT:
@@ -49,7 +54,7 @@ def make_plan(model: Model, rig: Rig, options: PlanOptions, state_dir: Path | No
     plan = _explained(forecast, candidates, rig)
     if saves:
         try:
-            write_saved_plan(path, stability.record(plan, tables.problem))
+            write_saved_plan(path, stability.record(plan, problem))
         except OSError as error:
             warnings.append(f"The plan cannot be saved to {path}: {error.strerror}. Check --strata-state-dir.")
     return replace(plan, reasons=(*notes, *plan.reasons), change=change, warnings=tuple(warnings))
@@ -78,6 +83,7 @@ def _explained(forecast: Forecast, candidates: Sequence[Candidate], rig: Rig) ->
     ]
     return replace(
         plan,
+        ram_budgets=share_ram(tables.problem, [stage.layers for stage in plan.stages], plan.draft_tokens > 0),
         idle=tuple(index for index in range(len(rig.gpus)) if index not in used),
         runners_up=tuple(_runners_up(plan, tables, candidates)),
         reasons=(*explain(plan, forecast, candidates), *left_out),

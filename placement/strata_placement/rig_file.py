@@ -6,16 +6,19 @@ import json
 import re
 import tomllib
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from strata_placement.errors import PlanError
 from strata_placement.rig import Gpu, Host, Rig
-from strata_placement.rig_values import GPU_KEYS, HOST_KEYS, OPTIONAL_KEYS, Reader
 
 VERSION = 1
 MOST_BYTES, MOST_GPUS = 64 * 1024, 16
+_adapter = cache(TypeAdapter)
 
 
 def read_rig(path: Path) -> Rig:
@@ -33,13 +36,13 @@ def parse_rig(text: str) -> Rig:
     if (version := top.get("version", VERSION)) not in (VERSION, str(VERSION)):
         raise PlanError(f"version is {_shown(version)}, but Strata reads version {VERSION}.")
     if "host" not in top:
-        raise PlanError(f"the table [host] is missing. Add it, with {', '.join(HOST_KEYS)}.")
+        raise PlanError(f"the table [host] is missing. Add it, with {', '.join(each.name for each in fields(Host))}.")
     tables = top.get("gpu", [])
     tables = tables if isinstance(tables, list) else [tables]
     if not 1 <= len(tables) <= MOST_GPUS:
         raise PlanError(f"there are {len(tables)} [[gpu]] tables. Write one for each card, from 1 to {MOST_GPUS}.")
-    host = Host(**_values(top["host"], HOST_KEYS, "[host]"))
-    gpus = tuple(Gpu(**_values(table, GPU_KEYS, f"[[gpu]] {index}")) for index, table in enumerate(tables))
+    host = _read(top["host"], Host, "[host]")
+    gpus = tuple(_read(table, Gpu, f"[[gpu]] {index}") for index, table in enumerate(tables))
     for index, gpu in enumerate(gpus):
         if gpu.used_mib > gpu.vram_mib:
             raise PlanError(f"used_mib in [[gpu]] {index} is {gpu.used_mib}, but must be at most its vram_mib.")
@@ -100,16 +103,17 @@ def _keys(table: Any, known: Collection[str], place: str) -> dict[str, Any]:
     return values
 
 
-def _values(table: Any, readers: dict[str, Reader], place: str) -> dict[str, Any]:
-    values = _keys(table, readers, place)
-    if missing := [key for key in readers if key not in values and key not in OPTIONAL_KEYS]:
-        raise PlanError(f"{place} lacks {', '.join(missing)}. `strata rig` prints a whole file.")
-    for key, value in values.items():
-        try:
-            values[key] = readers[key](value)
-        except ValueError as error:
-            raise PlanError(f"{key} in {place} is {_shown(value)}, but must be {error}.") from error
-    return values
+def _read(table: Any, kind: type, place: str) -> Any:
+    adapter = _adapter(kind)
+    values = _keys(table, [field.name for field in fields(kind)], place)
+    try:
+        return adapter.validate_python(values)
+    except ValidationError as error:
+        if missing := [str(fault["loc"][0]) for fault in error.errors() if fault["type"] == "missing"]:
+            raise PlanError(f"{place} lacks {', '.join(missing)}. `strata rig` prints a whole file.") from error
+        key = str(error.errors()[0]["loc"][0])
+        expected = adapter.json_schema()["properties"][key]["description"]
+        raise PlanError(f"{key} in {place} is {_shown(values[key])}, but must be {expected}.") from error
 
 
 def _shown(value: Any) -> str:

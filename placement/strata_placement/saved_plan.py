@@ -1,8 +1,5 @@
 """The plan that a state folder keeps for a model. It holds the choices only: sizes and speeds are worked out afresh."""
 
-import hashlib
-import json
-from dataclasses import astuple
 from pathlib import Path
 from typing import Literal
 
@@ -57,9 +54,7 @@ class SavedPlan(_Record):
 
 
 def saved_plan_path(state_dir: Path, model: Model) -> Path:
-    """Named by what the model is, so that moving or renaming its files changes nothing."""
-    described = json.dumps([model.config, [astuple(layer) for layer in model.layers]], sort_keys=True)
-    return state_dir / "plans" / f"{hashlib.sha256(described.encode()).hexdigest()[:16]}.json"
+    return state_dir / "plans" / f"{model.identity}.json"
 
 
 def read_saved_plan(path: Path, model: Model) -> SavedPlan | None:

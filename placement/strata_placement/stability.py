@@ -10,12 +10,14 @@ from strata_placement.cards import Card
 from strata_placement.cost.forecast import Forecast
 from strata_placement.cost.tables import Tables
 from strata_placement.layouts import Layouts
+from strata_placement.ledger import LARGEST_CHUNK
 from strata_placement.plan import Plan
 from strata_placement.problem import Problem
 from strata_placement.report.refusal import shortfalls
 from strata_placement.saved_plan import SavedCard, SavedPlan, SavedStage
 
 TOLERANCE = 0.1  # how much slower than the best a saved plan may be
+CHUNK_GROWTH = 1.5
 VRAM_NOISE = 1.15  # a larger ratio means another version of the card
 
 
@@ -54,6 +56,10 @@ def revive(saved: SavedPlan, tables: Tables, best_seconds: float) -> Forecast:
         raise Outdated(
             f"a request would now take {seconds:.2f} s, {seconds / best_seconds - 1:.0%} more than with the best plan."
         )
+    if len(saved.stages) == 1:  # only memory limits its chunk, and a longer prompt than the workload's would gain
+        unlimited = Forecast(tables, forecast.stages.layouts._replace(chunk=np.array([[LARGEST_CHUNK]])))
+        if unlimited.memory.chunk[0, 0] > CHUNK_GROWTH * saved.prefill_chunk:
+            raise Outdated("memory now allows a much longer prompt chunk.")
     return forecast
 
 

@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 from vllm.renderers.chat_utils import load_chat_template
 
 from strata_vllm.api import parsers
+from strata_vllm.spec.model import Parsers
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -24,15 +25,14 @@ def accept_any_model_name(args: argparse.Namespace) -> None:
         os.environ.setdefault("VLLM_SKIP_MODEL_NAME_VALIDATION", "1")
 
 
-def set_server_defaults(args: argparse.Namespace) -> None:
+def set_server_defaults(args: argparse.Namespace, family: Parsers) -> None:
     """Call it once `model` is a folder."""
     args.middleware = [*_MIDDLEWARE, *args.middleware]
     if args.skip_tokenizer_init:
         return
     template = _chat_template(args)
-    model_type = json.loads(Path(args.model, "config.json").read_bytes()).get("model_type", "")
 
-    args.tool_call_parser = args.tool_call_parser or parsers.tool_parser(template, model_type)
+    args.tool_call_parser = args.tool_call_parser or parsers.tool_parser(template, family)
     args.enable_auto_tool_choice = args.tool_call_parser.lower() != "none"
     if not args.enable_auto_tool_choice:
         args.tool_call_parser = None
@@ -40,7 +40,7 @@ def set_server_defaults(args: argparse.Namespace) -> None:
 
     if args.reasoning_parser is None:
         named = args.structured_outputs_config.reasoning_parser
-        args.reasoning_parser = named or parsers.reasoning_parser(template, model_type)
+        args.reasoning_parser = named or parsers.reasoning_parser(template, family)
     logger.info(
         "Parsers: %s for tool calls, %s for reasoning.",
         args.tool_call_parser or "none",

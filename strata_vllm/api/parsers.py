@@ -5,6 +5,8 @@ The chat template decides, since it is what tells the model how to write: one ar
 
 import re
 
+from strata_vllm.spec.model import Parsers
+
 HERMES = "hermes"
 
 # The first whose marks are all in the template.
@@ -23,14 +25,6 @@ _TOOL_MARKS = (
     ("granite", ("<|tool_call|>",)),
     (HERMES, ("<tool_call>",)),
 )
-# By the start of `model_type`, for a template with none of those marks.
-_FAMILY_TOOLS = {
-    "qwen3_5": "qwen3_coder",
-    "qwen4": "qwen3_coder",
-    "granitemoe": "granite",
-    "gpt_oss": "openai",
-    "lfm2": "lfm2",
-}
 # Reasoning parsers that belong with a tool parser, each with the mark of a template that has reasoning.
 _OWN_REASONING = {
     "seed_oss": ("seed_oss", "<seed:think>"),
@@ -39,20 +33,16 @@ _OWN_REASONING = {
     "gemma4": ("gemma4", "<|channel>"),
     "deepseek_v31": ("deepseek_v3", "<think>"),  # it reasons only when asked
 }
-# Or that are needed for a family's own way of marking the answer.
-_FAMILY_REASONING = {"ernie4_5": ("ernie45", "<response>")}
 
 
-def tool_parser(template: str, model_type: str) -> str:
+def tool_parser(template: str, family: Parsers) -> str:
     by_marks = (name for name, marks in _TOOL_MARKS if all(mark in template for mark in (*marks, "tools")))
-    by_family = (name for family, name in _FAMILY_TOOLS.items() if model_type.startswith(family))
-    return next(by_marks, None) or next(by_family, HERMES)
+    return next(by_marks, None) or family.tools or HERMES
 
 
-def reasoning_parser(template: str, model_type: str) -> str:
+def reasoning_parser(template: str, family: Parsers) -> str:
     """Empty for a model that does not reason: a parser would take its whole answer for thoughts."""
-    own = [_OWN_REASONING.get(tool_parser(template, model_type))]
-    own += [entry for family, entry in _FAMILY_REASONING.items() if model_type.startswith(family)]
+    own = [_OWN_REASONING.get(tool_parser(template, family)), family.reasoning]
     for name, mark in filter(None, own):
         if mark in template:
             return name

@@ -10,7 +10,7 @@ from strata_vllm.device.cards import Card
 class Gauge:
     """Create it before CUDA starts on the card."""
 
-    def __init__(self, card: Card, cap: int | None, owner: "Gauge | None" = None) -> None:
+    def __init__(self, card: Card, cap: int | None, owner: "Gauge | None") -> None:
         """Cards that one process makes of one GPU have one figure in NVML. The first is the `owner` of the others, and
         answers for all that is not their own."""
         self._is_guest, self._guests = owner is not None, list[Gauge]()

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from strata_placement.problem import ram_margin
+
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -25,6 +27,10 @@ def available_ram() -> int:
                 cached = int(stat[f"{prefix}active_file"]) + int(stat[f"{prefix}inactive_file"])
                 available = min(available, left + cached)
     return available
+
+
+def spare_ram() -> int:
+    return available_ram() - ram_margin(psutil.virtual_memory().total)
 
 
 def allowed_threads() -> int:

@@ -10,16 +10,16 @@ from vllm.v1.request import Request
 
 from strata_placement.acceptance import Verdict
 from strata_placement.draft_window import DraftWindow
-from strata_vllm.launch.settings import KEY, Settings
+from strata_vllm.spec.launch import Launch
 
 
 class DraftLengths:
     """vLLM indexes this by the number of requests, as it does its own table of lengths."""
 
     def __init__(self, config: VllmConfig) -> None:
-        settings = Settings.parse(config.additional_config[KEY])
-        self.most, self.fixed = config.num_speculative_tokens, settings.draft_tokens
-        self.least_confidence = self.min_p = settings.draft_min_p
+        launch = Launch.of(config)
+        self.most, self.fixed = config.num_speculative_tokens, launch.draft_tokens
+        self.least_confidence = self.min_p = launch.draft_min_p
         self._window = DraftWindow(self.most)
         self._graph_tokens = config.compilation_config.max_cudagraph_capture_size
         self._answers: deque[tuple[float, dict[str, int]]] = deque(maxlen=config.parallel_config.pipeline_parallel_size)

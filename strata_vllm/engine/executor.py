@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -11,13 +10,12 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from strata_patches import small_queues, unnamed_queues
-from strata_vllm.launch.settings import FUNDS_KEY
-from strata_vllm.spec.launch import read_assignments
+from strata_vllm.spec.launch import Launch
 
 
 class StageExecutor(MultiprocExecutor):
     def _init_executor(self) -> None:
-        self._assignments = read_assignments(self.vllm_config.additional_config)
+        self._assignments = Launch.of(self.vllm_config).stages
         self._has_cards = self._assignments[0].card is not None
         small_queues.apply()
         unnamed_queues.apply()
@@ -44,13 +42,7 @@ class StageExecutor(MultiprocExecutor):
     def determine_available_memory(self) -> list[int]:
         layers = self.get_kv_cache_layer_configs()
         shares = block_shares(get_global_kv_cache_groups(self.vllm_config, layers), layers)
-        self.collective_rpc("set_block_share", args=(shares,))
-        return super().determine_available_memory()
-
-    def compile_or_warm_up_model(self) -> Any:
-        times = super().compile_or_warm_up_model()
-        self.vllm_config.additional_config[FUNDS_KEY] = list(chain(*self.collective_rpc("headroom")))
-        return times
+        return self.collective_rpc("determine_available_memory", args=(shares,))
 
 
 def block_shares(groups: Sequence[Any], layers_by_stage: Sequence[dict[str, Any]]) -> list[float]:

@@ -1,6 +1,6 @@
-"""Opens the helper cards that a worker is assigned, measures them, and tells the user the outcome."""
+"""Opens the helper cards that a worker is assigned, and measures them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from vllm.logger import init_logger
@@ -30,71 +30,59 @@ def sizes_for(top_k: int, max_decode_tokens: int, largest_chunk: int) -> Sizes:
     return Sizes(top_k, max_tokens, max(max_decode_tokens, min(max_tokens, PIECE_TOKENS)))
 
 
-class HelperCards:
-    """Create it before CUDA starts."""
+def open_helpers(
+    cards: Iterable[tuple[AssignedCard, Gauge]],
+    open_driver: Callable[[int], Driver],
+    stage_driver: Driver,
+    cache: ExpertCache,
+    host: HostMemory,
+    dtype: torch.dtype,
+    sizes: Sizes,
+    cache_limit: int | None,
+) -> list[HelperMemory]:
+    """With no slots yet. `open_driver` takes a CUDA device's index, and `dtype` is the model's."""
+    memories = []
+    for assigned, gauge in cards:
+        own_dtype = dtype if gauge.card.capability >= OLDEST_WITH_BFLOAT16 else torch.float16
+        driver = open_driver(assigned.device_index)
+        stage_driver.enter_thread()  # opening a driver makes its device current
+        wanted = sizes.max_tokens * cache.layers[0].shape.hidden * (dtype.itemsize + 4) + 2 * LEAST_MARGIN
+        if host.pinnable(wanted) < wanted:  # longer chunks then do without the helper
+            sizes = sizes._replace(max_tokens=sizes.piece_tokens)
+        try:
+            helper = Helper(driver, cache, host, own_dtype, sizes, cache_limit)
+        except torch.OutOfMemoryError as error:
+            raise _no_room(gauge) from error
+        memories.append(HelperMemory(helper, gauge, assigned.reserve, stage_driver))
+    return memories
 
-    def __init__(self, assigned: Sequence[AssignedCard], stage_gauge: Gauge, cache_limit: int | None) -> None:
-        self.memories: list[HelperMemory] = []
-        self._cache_limit = cache_limit
-        self._cards: list[tuple[AssignedCard, Gauge]] = []
-        owners = {0: stage_gauge}
-        for card in assigned:
-            gauge = Gauge(card.card, card.cap, owners.get(card.device_index))
-            owners.setdefault(card.device_index, gauge)
-            self._cards.append((card, gauge))
 
-    def open(
-        self,
-        open_driver: Callable[[int], Driver],
-        stage_driver: Driver,
-        cache: ExpertCache,
-        host: HostMemory,
-        dtype: torch.dtype,
-        sizes: Sizes,
-    ) -> list[Helper]:
-        """With no slots yet. `open_driver` takes a CUDA device's index, and `dtype` is the model's."""
-        for assigned, gauge in self._cards:
-            own_dtype = dtype if assigned.card.capability >= OLDEST_WITH_BFLOAT16 else torch.float16
-            driver = open_driver(assigned.device_index)
-            stage_driver.enter_thread()  # opening a driver makes its device current
-            wanted = sizes.max_tokens * cache.layers[0].shape.hidden * (dtype.itemsize + 4) + 2 * LEAST_MARGIN
-            if host.pinnable(wanted) < wanted:  # longer chunks then do without the helper
-                sizes = sizes._replace(max_tokens=sizes.piece_tokens)
+def measure_helpers(
+    memories: Sequence[HelperMemory],
+    stage_driver: Driver,
+    team: CpuTeam | None,
+    dtype: torch.dtype,
+    idle_link_seconds: float,
+) -> None:
+    """Before the caches open."""
+    for memory in memories:
+        helper = memory.helper
+        for shape in dict.fromkeys(helper.shapes):
             try:
-                helper = Helper(driver, cache, host, own_dtype, sizes, self._cache_limit)
+                speeds = measure_helper(helper, stage_driver, team, helper.shapes.index(shape), dtype)
             except torch.OutOfMemoryError as error:
-                raise _no_room(gauge) from error
-            self.memories.append(HelperMemory(helper, gauge, assigned.reserve, stage_driver))
-        return [memory.helper for memory in self.memories]
-
-    @torch.inference_mode()
-    def measure(self, stage_driver: Driver, team: CpuTeam | None, dtype: torch.dtype, idle_link_seconds: float) -> None:
-        """Before the caches open."""
-        for memory in self.memories:
-            helper = memory.helper
-            for shape in dict.fromkeys(helper.shapes):
-                try:
-                    speeds = measure_helper(helper, stage_driver, team, helper.shapes.index(shape), dtype)
-                except torch.OutOfMemoryError as error:
-                    raise _no_room(memory.gauge) from error
-                except RuntimeError as error:  # such as a driver that will not capture a graph across the two cards
-                    raise StrataError(
-                        f"{memory.gauge.card} failed its trial as a helper ({error}). Use --strata-helpers none."
-                    ) from error
-                helper.set_speeds(shape, speeds, idle_link_seconds)
-                trip = speeds.trips[Kind.TOKEN]
-                logger.info(
-                    "Experts of %s and %s take %.1f us on %s, after %.0f us there and back, against %.0f us for a "
-                    "miss. One fills a slot there in %.0f us.",
-                    shape.gate.name, shape.down.name, 1e6 * trip.per_tile, memory.gauge.card,
-                    1e6 * (trip.fixed + trip.per_token), 1e6 * speeds.stage.fetch, 1e6 * speeds.fill,
-                )  # fmt: skip
-
-    def log(self, stage_gauge: Gauge) -> None:
-        for memory in self.memories:
+                raise _no_room(memory.gauge) from error
+            except RuntimeError as error:  # such as a driver that will not capture a graph across the two cards
+                raise StrataError(
+                    f"{memory.gauge.card} failed its trial as a helper ({error}). Use --strata-helpers none."
+                ) from error
+            helper.set_speeds(shape, speeds, idle_link_seconds)
+            trip = speeds.trips[Kind.TOKEN]
             logger.info(
-                "%s helps %s, with room for %s experts. VRAM: %s.",
-                memory.gauge.card, stage_gauge.card, f"{memory.helper.cache.num_slots:,}", memory.ledger(),
+                "Experts of %s and %s take %.1f us on %s, after %.0f us there and back, against %.0f us for a "
+                "miss. One fills a slot there in %.0f us.",
+                shape.gate.name, shape.down.name, 1e6 * trip.per_tile, memory.gauge.card,
+                1e6 * (trip.fixed + trip.per_token), 1e6 * speeds.stage.fetch, 1e6 * speeds.fill,
             )  # fmt: skip
 
 

@@ -1,7 +1,5 @@
 """Sets up what lives on the host once a model is loaded: the RAM tier, the CPU's threads, the profile and the trace."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -18,14 +16,10 @@ from strata_vllm.experts.profile import Profile
 from strata_vllm.experts.store import BudgetedStore, ExpertStore
 from strata_vllm.experts.trace import TraceWriter
 from strata_vllm.formats.file_watch import FileWatch
-from strata_vllm.formats.hf_config import expert_layers
-from strata_vllm.launch.host_budgets import default_threads
-from strata_vllm.launch.settings import Settings
 from strata_vllm.layers.routed_experts import TieredExpertsMethod
 from strata_vllm.layers.weights import ModelWeights
-from strata_vllm.models.common.checkpoint import Checkpoint
 from strata_vllm.monitoring import exposition
-from strata_vllm.spec.launch import Assignment
+from strata_vllm.spec.launch import Launch
 from strata_vllm.stages.pooled_uses import PooledUses
 
 logger = init_logger(f"vllm.{__name__}")
@@ -33,22 +27,14 @@ logger = init_logger(f"vllm.{__name__}")
 
 class HostSide:
     def __init__(
-        self,
-        weights: ModelWeights,
-        model: torch.nn.Module,
-        settings: Settings,
-        config: Any,
-        has_gpu: bool,
-        watch: FileWatch,
-        part: Assignment | None,
+        self, launch: Launch, rank: int, weights: ModelWeights, model: torch.nn.Module, config: Any, watch: FileWatch
     ) -> None:
-        """`part` is the worker's, if it is one of several stages."""
         layers, checkpoint = weights.expert_layers, weights.checkpoint
         weights.file_views.clear()
         self.store = _open_store(weights)
         geometry = self._geometry = weights.num_trunk_layers, self.store.num_experts
         self.watch = watch
-        if not (checkpoint.gguf or self.store.handle or checkpoint.config.get("ple_layer_ids")):
+        if not (checkpoint.gguf or self.store.handle or checkpoint.spec.has_ngram_table):
             watch.stop()  # everything has been copied
 
         found = [
@@ -60,23 +46,22 @@ class HostSide:
         self.routers = [find_router(model, name, (geometry[1], layers[0].shape.hidden)) for name, _ in found]
 
         self.team = None
-        if ggml.has_dot_products() and (settings.cpu_share != 0 or not has_gpu):
-            num_threads = (part.cpu_threads if part else settings.cpu_threads) or default_threads(has_gpu)
-            self.team = CpuTeam([layer.shape for layer in layers], geometry[1], num_threads)
-        elif settings.cpu_share != 0:
+        if launch.cpu_threads and ggml.has_dot_products():
+            self.team = CpuTeam([layer.shape for layer in layers], geometry[1], launch.cpu_threads)
+        elif launch.cpu_threads:
             logger.warning("This CPU lacks AVX2, so it computes no experts. --strata-libggml can name a build for it.")
 
-        saved = settings.state_dir / "profiles" / f"{_fingerprint(checkpoint)}.bin"
+        saved = launch.state_dir / "profiles" / f"{checkpoint.profile_name}.bin"
         first_row, whole = 0, geometry
         self._pooled_uses: PooledUses | None = None
-        if part:  # a profile is the whole model's, so that one serves any split
-            numbers = expert_layers(checkpoint.config)
-            first_row, whole = sum(number < part.first_layer for number in numbers), (len(numbers), geometry[1])
+        if len(launch.stages) > 1:  # a profile is the whole model's, so that one serves any split
+            numbers, first_layer = checkpoint.spec.expert_layers, launch.stages[rank].first_layer
+            first_row, whole = sum(number < first_layer for number in numbers), (len(numbers), geometry[1])
             self._pooled_uses = PooledUses(exposition.workers_folder(), whole, first_row)
-        self.profile = Profile(saved, whole, settings.profile)
+        self.profile = Profile(saved, whole, launch.profile)
         if self.profile.num_known:
             logger.info(
-                "The caches start from the %s experts of %s.", f"{self.profile.num_known:,}", settings.profile or saved
+                "The caches start from the %s experts of %s.", f"{self.profile.num_known:,}", launch.profile or saved
             )
         # The draft's experts are in no profile, so that one serves with a draft and without. They are spread evenly.
         drafts = np.arange(geometry[0] * geometry[1], len(layers) * geometry[1])
@@ -85,9 +70,7 @@ class HostSide:
         self.ranking = np.insert(own, np.arange(len(drafts)) * len(own) // max(1, len(drafts)), drafts)
         self.store.warm(self.ranking)
         max_tokens = config.scheduler_config.max_num_batched_tokens
-        self.trace = (
-            TraceWriter(settings.trace, weights.host, geometry, self.top_k, max_tokens) if settings.trace else None
-        )
+        self.trace = TraceWriter(launch.trace, weights.host, geometry, self.top_k, max_tokens) if launch.trace else None
 
     def keep_saving_profile(self, count_uses: Callable[[], np.ndarray]) -> None:
         def count_all() -> np.ndarray:
@@ -109,11 +92,3 @@ def _open_store(weights: ModelWeights) -> ExpertStore:
         f"{store.num_resident:,}", f"{len(layers) * store.num_experts:,}", format_size(host.num_bytes), cause,
     )  # fmt: skip
     return store
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    """A profile only guides the caches, so telling models apart well enough needs no weights."""
-    name = checkpoint.path.name if checkpoint.gguf else str(checkpoint.path)
-    expert_bytes = checkpoint.expert_bytes - (checkpoint.draft.expert_bytes if checkpoint.draft else 0)
-    described = json.dumps([name, checkpoint.own_config, expert_bytes], sort_keys=True)
-    return hashlib.sha256(described.encode()).hexdigest()[:16]

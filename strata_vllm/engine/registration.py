@@ -7,8 +7,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-from strata_patches import window_graphs
-from strata_vllm.api.template_log import escape_template_errors
+from strata_patches import engine_ready, window_graphs
 from strata_vllm.drafting.method import METHOD, DraftMethod, is_in_use
 from strata_vllm.layers.embedding import HostEmbedding, SharedHead
 from strata_vllm.layers.gguf_loader import GgufLoader
@@ -25,4 +24,4 @@ def register() -> None:
     ParallelLMHead.register_oot(SharedHead, name="ParallelLMHead")
     register_speculative_method(METHOD, DraftMethod)
     window_graphs.apply(is_in_use)
-    escape_template_errors()
+    engine_ready.apply("meet_workers")

@@ -1,6 +1,7 @@
 """vLLM's scheduler, following the worker: the chunk it can afford, steps it could not run, and drafts."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -13,6 +14,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from strata_placement.ledger import Headroom
 from strata_vllm.drafting import method
 from strata_vllm.drafting.lengths import DraftLengths, even_out
 from strata_vllm.drafting.spare_states import SpareStates
@@ -39,6 +41,10 @@ class SyncStrataScheduler(Scheduler):
         if method.is_in_use(self.vllm_config.speculative_config):
             self.draft_lengths = self.dynamic_sd_lookup = DraftLengths(self.vllm_config)
             self._spare_states = SpareStates(self.kv_cache_manager, self.draft_lengths.most)
+
+    def meet_workers(self, ask: Callable[[str], list[list[Headroom]]]) -> None:
+        """Before the first step. Each step's output then brings their headroom."""
+        self._budget.headroom = list(chain(*ask("headroom")))
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self.draft_lengths:

@@ -11,12 +11,11 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from strata_placement.ledger import SMALLEST_CHUNK, Headroom
-from strata_vllm.launch.settings import FUNDS_KEY
 
 
 class StepBudget:
     def __init__(self, config: VllmConfig, kv_config: KVCacheConfig) -> None:
-        self.headroom: Sequence[Headroom] = config.additional_config.get(FUNDS_KEY, ())  # by stage
+        self.headroom: Sequence[Headroom] = ()  # by stage
         self._blocks: set[int] = set()  # that have memory, or may get it back without notice
         self._capacity = kv_config.num_blocks
         self._chunk_blocks = self._arrival_blocks = 0  # for each prompt in a step, and besides for a new one

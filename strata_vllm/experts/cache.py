@@ -18,7 +18,7 @@ class ExpertCache(Pools):
     def __init__(
         self, driver: Driver, store: ExpertStore, limit: int | None = None, num_trunk_layers: int | None = None
     ) -> None:
-        """Layers after the trunk's are a draft's. They get a token or so from each request, and are never prefetched."""
+        """Layers after the trunk's are a draft's. They get a token or so of a request, and are never prefetched."""
         super().__init__(driver, store, len(store.layers), limit, driver.device)
         self.store, self.layers = store, store.layers
         self.num_trunk_layers = num_trunk_layers or len(self.layers)

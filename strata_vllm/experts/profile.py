@@ -1,7 +1,7 @@
 """Which experts were hot, kept between starts. The file is also the Strata engine's `expert-profile.bin`.
 
-Little-endian: "STRP"; five u32 (version, layers, experts per layer, slots, n); n entries of two u16 (layer, expert), hottest
-first; and a tail that other readers ignore. Ours is a CRC-32 of all before it.
+Little-endian: "STRP"; five u32 (version, layers, experts per layer, slots, n); n entries of two u16 (layer, expert),
+hottest first; and a tail that other readers ignore. Ours is a CRC-32 of all before it.
 """
 
 import os

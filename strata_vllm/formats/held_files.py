@@ -4,9 +4,9 @@ import os
 import weakref
 from contextlib import suppress
 from pathlib import Path, PosixPath
-from typing import Any
 
 from strata_vllm.errors import StrataError
+from strata_vllm.spec.launch import OpenFile
 
 Stamp = tuple[int, int]  # size, and the time of the last write
 
@@ -37,20 +37,20 @@ def stamp_of(file: Path) -> Stamp:
     return status.st_size, status.st_mtime_ns
 
 
-def hand_over(file: HeldPath) -> dict[str, Any]:
-    """What `take_over` needs, as JSON. This process keeps the file open until it ends."""
+def hand_over(file: HeldPath) -> OpenFile:
+    """This process keeps the file open until it ends."""
     assert file.descriptor is not None
     link = f"/proc/{os.getpid()}/fd/{os.dup(file.descriptor)}"
-    return {"name": str(file), "link": link, "identity": _identity(file), "stamp": list(file.stamp)}
+    return OpenFile(name=str(file), link=link, identity=_identity(file), stamp=file.stamp)
 
 
-def take_over(record: dict[str, Any]) -> HeldPath:
+def take_over(held: OpenFile) -> HeldPath:
     """The file that another process holds. Its name serves where that process's descriptors are out of reach."""
-    name = Path(record["name"])
-    for source in (Path(record["link"]), name):
+    name = Path(held.name)
+    for source in (Path(held.link), name):
         with suppress(OSError):
-            if _identity(source) == record["identity"] == _identity(file := _open(name, source)):
-                file.stamp = tuple(record["stamp"])
+            if _identity(source) == held.identity == _identity(file := _open(name, source)):
+                file.stamp = held.stamp
                 return file
     raise StrataError(f"{name} was replaced or removed while the server started. Start again.")
 
@@ -63,6 +63,6 @@ def _open(name: Path, source: Path) -> HeldPath:
     return file
 
 
-def _identity(file: Path) -> list[int]:
+def _identity(file: Path) -> tuple[int, int]:
     status = file.stat()
-    return [status.st_dev, status.st_ino]
+    return status.st_dev, status.st_ino

@@ -1,18 +1,88 @@
-"""A safetensors model's config.json, and what it alone rules out."""
+"""Hugging Face's config of a text model, by the fields that most families share."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN
 from strata_vllm.formats.quoting import quote
 
-USE_UNQUANTIZED = "Use the model's BF16 or FP16 safetensors, or a GGUF quant of it."
+Config = dict[str, Any]
+Size = Annotated[int, Field(gt=0, lt=1 << 31)]
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_TESTED_TYPES = ("granitemoe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp", "qwen4_exp_text")
-_INHERITED = ("architectures", "tie_word_embeddings", "dtype", "torch_dtype")
+MAX_LAYERS = 1024
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+class Geometry(BaseModel):
+    """The names are the config's. A default of 0 is for a part that the model lacks."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    hidden_size: Size
+    num_experts: Annotated[Size, Field(validation_alias=AliasChoices(*EXPERT_COUNTS))]
+    num_experts_per_tok: Size = 8
+    max_position_embeddings: Size | None = None
+    num_attention_heads: Size = 1
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    kv_lora_rank: Size = 0
+    qk_rope_head_dim: Size = 0
+    layer_types: list[str] = []
+    linear_num_value_heads: Size = 0
+    linear_key_head_dim: Size = 0
+    linear_value_head_dim: Size = 0
+    first_k_dense_replace: Size = 0
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] = []
+
+    @property
+    def expert_layers(self) -> list[int]:
+        layers = range(self.first_k_dense_replace, self.num_hidden_layers)
+        return [i for i in layers if i not in self.mlp_only_layers and (i + 1) % self.decoder_sparse_step == 0]
+
+    @property
+    def kv_values(self) -> int:
+        """What an attention layer keeps for each token."""
+        if self.kv_lora_rank:  # latent attention
+            return self.kv_lora_rank + self.qk_rope_head_dim
+        head_size = self.head_dim or self.hidden_size // self.num_attention_heads
+        return 2 * (self.num_key_value_heads or self.num_attention_heads) * head_size
+
+    @property
+    def state_bytes(self) -> int:
+        """A linear attention layer's recurrent state."""
+        return 4 * self.linear_num_value_heads * self.linear_key_head_dim * self.linear_value_head_dim
+
+    def is_linear(self, layer: int) -> bool:
+        return self.layer_types[layer : layer + 1] == ["linear_attention"]
+
+
+def read_geometry(config: Config, place: object) -> Geometry:
+    try:
+        return Geometry.model_validate({key: value for key, value in config.items() if value})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = str(fault["loc"][0])
+        must_be = "a list" if key in ("layer_types", "mlp_only_layers") else "a positive integer of a usual size"
+        raise StrataError(
+            f"{place}: {key} in config.json is {quote(config.get(key))}, but must be {must_be}. {DOWNLOAD_AGAIN}"
+        ) from error
+
+
+def longest_context(config: Config) -> int | None:
+    """With the rope's scaling, which a config's own figure may or may not count."""
+    rope, context = config.get("rope_parameters") or config.get("rope_scaling"), config.get("max_position_embeddings")
+    if not (context and isinstance(rope, dict) and isinstance(factor := rope.get("factor"), int | float)):
+        return context
+    kind = rope.get("rope_type", rope.get("type"))
+    if kind == "yarn":
+        return max(context, int(factor * (rope.get("original_max_position_embeddings") or 0)))
+    return int(factor * context) if kind in ("linear", "dynamic") else context
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -25,51 +95,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StrataError(f"{path} is not a JSON object. {DOWNLOAD_AGAIN}")
     return content
-
-
-def read_config(file: Path, place: object) -> dict[str, Any]:
-    """The text model's config. A multimodal model nests it, and keeps a few of its fields outside."""
-    outer = read_json(file)
-    text = outer["text_config"] if isinstance(outer.get("text_config"), dict) else outer
-    config = {key: outer[key] for key in _INHERITED if key in outer} | text
-    # MLX writes "quantization".
-    if quantization := outer.get("quantization_config") or text.get("quantization_config") or outer.get("quantization"):
-        method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
-        raise StrataError(f"{place} is quantized in a format that Strata lacks: {quote(method)}. {USE_UNQUANTIZED}")
-    model_type = outer.get("model_type")
-    if not isinstance(model_type, str) or not ("auto_map" in outer or _is_known(model_type)):
-        raise StrataError(
-            f"{place} has the unknown architecture {quote(model_type)} (model_type in config.json). "
-            "Choose a mixture-of-experts model that transformers and vLLM know."
-        )
-    if not num_experts(config):
-        raise StrataError(
-            f"{place} is a dense model ({quote(model_type)}), with no experts for Strata to place. "
-            "Serve it without --plugin strata, or choose a mixture-of-experts model."
-        )
-    for key in ("num_hidden_layers", "hidden_size", *(key for key in _EXPERT_COUNTS if config.get(key))):
-        if type(config.get(key)) is not int or config[key] < 1:
-            raise StrataError(
-                f"{place}: {key} in config.json is {quote(config.get(key))}, but must be a positive integer. "
-                f"{DOWNLOAD_AGAIN}"
-            )
-    return config
-
-
-def _is_known(model_type: str) -> bool:
-    if model_type in _TESTED_TYPES:  # transformers takes seconds to import
-        return True
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-
-    return model_type in CONFIG_MAPPING_NAMES
-
-
-def num_experts(config: dict[str, Any]) -> int:
-    return next((config[key] for key in _EXPERT_COUNTS if config.get(key)), 0)
-
-
-def expert_layers(config: dict[str, Any]) -> list[int]:
-    """The layers that have routed experts."""
-    dense, step = config.get("mlp_only_layers") or (), config.get("decoder_sparse_step") or 1
-    layers = range(config.get("first_k_dense_replace") or 0, config["num_hidden_layers"])
-    return [layer for layer in layers if layer not in dense and (layer + 1) % step == 0]

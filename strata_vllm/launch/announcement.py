@@ -24,7 +24,7 @@ def announce(server_config: Any, listener: socket.socket) -> None:
 
 
 def url_of(listener: socket.socket, is_ssl: bool) -> str:
-    if listener.metric == socket.AF_UNIX:
+    if listener.family == socket.AF_UNIX:
         return f"unix:{listener.getsockname()}"
     host, port = listener.getsockname()[:2]
     return f"{'https' if is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

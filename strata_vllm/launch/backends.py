@@ -11,22 +11,20 @@ from typing import Any
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from strata_patches import hidden_packages
-from strata_vllm.device.cards import Card
+from strata_placement.plan import Plan
 from strata_vllm.errors import StrataError
-from strata_vllm.models.common.checkpoint import Checkpoint
+from strata_vllm.spec.model import ModelSpec
 
 OLDEST_WITH_FP8 = (8, 9)
 _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 _TRITON_KV_TYPES = ("auto", "float16", "bfloat16", "fp8", "int4", "int8")  # the others have back ends of their own
 
 
-def choose_backends(args: Any, checkpoint: Checkpoint, oldest: Card) -> None:
-    """`oldest` is of the cards that run layers."""
+def choose_backends(args: Any) -> None:
     os.environ.setdefault(_SAMPLER, "0")
     os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")
     if "gdn_prefill_backend" not in args.additional_config:
         args.gdn_prefill_backend = args.gdn_prefill_backend or "triton"
-    check_kv_type(args, checkpoint, oldest)
     is_usual_kv = args.kv_cache_dtype.startswith(_TRITON_KV_TYPES)
     if is_usual_kv and not _has_chosen_attention(args):
         args.attention_backend = AttentionBackendEnum.TRITON_ATTN
@@ -39,11 +37,18 @@ def choose_backends(args: Any, checkpoint: Checkpoint, oldest: Card) -> None:
     args.kernel_config.enable_cutedsl_warmup = False
 
 
-def check_kv_type(args: Any, checkpoint: Checkpoint, card: Card) -> None:
+def check_kv_type(args: Any, spec: ModelSpec, plan: Plan) -> None:
     """Sparse attention decodes fp8 by itself, on any card."""
-    kv_type = args.kv_cache_dtype
-    lacks_fp8 = card.capability < OLDEST_WITH_FP8 and not checkpoint.config.get("indexer_budget")
-    if kv_type.startswith("fp8") and lacks_fp8 and not _has_chosen_attention(args):
+    kv_type, card = args.kv_cache_dtype, min((stage.card for stage in plan.stages), key=lambda c: c.gpu.capability)
+    if not kv_type.startswith("fp8"):
+        return
+    if spec.sparse_attention_group and not plan.has_cards:
+        raise StrataError(
+            f"--kv-cache-dtype {kv_type} needs a GPU for this model: vLLM's sparse attention reads it with the card's "
+            "own instructions. Leave it out."
+        )
+    lacks_fp8 = plan.has_cards and card.gpu.capability < OLDEST_WITH_FP8 and not spec.sparse_attention_group
+    if lacks_fp8 and not _has_chosen_attention(args):
         raise StrataError(
             f"--kv-cache-dtype {kv_type} needs an RTX 40 card or newer for this model, and {card} is older. Leave it "
             "out. With a CUDA 13 toolkit installed, you can instead add --attention-backend FLASHINFER."

@@ -1,35 +1,26 @@
 """Whether to draft with an MTP block, and what that makes of vLLM's speculative settings."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from vllm.logger import init_logger
 
-from strata_placement import estimates
-from strata_placement.options import AUTO_DRAFT_TOKENS
-from strata_placement.sizes import MIB
-from strata_vllm.device.cards import Card
 from strata_vllm.drafting.method import METHOD
 from strata_vllm.errors import StrataError
-from strata_vllm.launch import fit
 from strata_vllm.launch.finding.draft import where_to_get_one, with_draft
-from strata_vllm.launch.settings import KEY, Settings
+from strata_vllm.launch.settings import Settings
 from strata_vllm.models.common.checkpoint import Checkpoint
 
 logger = init_logger(f"vllm.{__name__}")
 
-GRAPH_BYTES = 384 * MIB  # of the longer windows' graphs
 
-
-def adopt_speculative_config(args: Any) -> None:
+def adopt_speculative_config(args: Any, settings: Settings) -> Settings:
     """vLLM's own way to ask for MTP becomes Strata's flags. Any other method stays as the user gave it."""
     given = {name.replace("-", "_"): value for name, value in (args.speculative_config or {}).items()}
     shorthand = {"method": "spec_method", "model": "spec_model", "num_speculative_tokens": "spec_tokens"}
     given |= {name: value for name, flag in shorthand.items() if (value := getattr(args, flag, None)) is not None}
     if not given:
-        return
-    settings = Settings.parse(args.additional_config[KEY])
+        return settings
     if settings.mtp not in ("auto", "off") or settings.draft_tokens or settings.draft_min_p:
         raise StrataError("--speculative-config and Strata's own drafting flags both set the drafts. Leave one out.")
     ours: dict[str, Any] = {"mtp": "off"}
@@ -40,13 +31,12 @@ def adopt_speculative_config(args: Any) -> None:
             raise StrataError("--speculative-config asks for MTP, which --strata-mtp turns off. Leave one out.")
         ours = {"mtp": given.get("model", "auto"), "draft_tokens": given.get("num_speculative_tokens", 1)}
         args.speculative_config = args.spec_method = args.spec_model = args.spec_tokens = None
-    kept = {name.replace("-", "_"): value for name, value in args.additional_config[KEY].items()}
-    args.additional_config = args.additional_config | {KEY: kept | ours}
+    return settings.model_copy(update=Settings.parse(ours).model_dump(exclude_unset=True))
 
 
 def find_draft(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     """The checkpoint with its draft, if it has one and the flags allow it."""
-    if not settings.may_draft:
+    if settings.draft_source == "off":
         return checkpoint
     drafted = with_draft(checkpoint, settings.mtp)
     advice = None if drafted.draft else where_to_get_one(checkpoint)
@@ -65,43 +55,14 @@ def required_draft(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     return find_draft(checkpoint, settings) if _is_asked_for(settings) else checkpoint
 
 
-def add_draft(args: Any, checkpoint: Checkpoint, settings: Settings, card: Card | None) -> Checkpoint:
-    """The checkpoint with its draft, if it has one and there is room. Only a draft that was asked for is an error."""
-    drafted = find_draft(checkpoint, settings)
-    if drafted.draft is None:
-        return checkpoint
-    most = settings.draft_tokens or AUTO_DRAFT_TOKENS
-    try:
-        if card:
-            num_tokens = max(args.max_model_len or 0, fit.SHORTEST_CONTEXT)
-            value_bytes = estimates.kv_value_bytes(args.kv_cache_dtype)
-            extra = drafting_bytes(checkpoint.config, most, num_tokens, 1, value_bytes) + GRAPH_BYTES
-            fit.check_card(card, replace(drafted, dense_bytes=drafted.dense_bytes + extra), settings, args)
-        fit.check_host(drafted, settings, has_gpu=card is not None)
-    except StrataError as error:
-        if _is_asked_for(settings):
-            raise StrataError(f"{error} Or draft nothing, with --strata-mtp off.") from error
-        logger.warning("The MTP draft is left unused. With it: %s", error)
-        return checkpoint
-    use_draft(args, drafted, most)
-    return drafted
-
-
 def use_draft(args: Any, drafted: Checkpoint, most: int) -> None:
     assert drafted.draft is not None
     logger.info("Drafting up to %d tokens with the MTP block of %s.", most, drafted.draft.path)
     args.speculative_config = {"method": METHOD, "num_speculative_tokens": most}
-    if (group := drafted.config.get("indexer_compress_ratio")) and most > group and not args.block_size:
+    if (group := drafted.spec.sparse_attention_group) and most > group and not args.block_size:
         # Sparse attention keeps a ring of whole groups, as long as a window needs. A block must hold whole rings.
         args.block_size = math.lcm(16, group * (1 + math.ceil(most / group)))
 
 
 def _is_asked_for(settings: Settings) -> bool:
     return settings.mtp != "auto" or settings.draft_tokens is not None
-
-
-def drafting_bytes(config: dict[str, Any], most: int, num_tokens: int, num_requests: int, bytes_per_value: int) -> int:
-    """What drafting adds to conversations: a layer of KV, and each request's recurrent state after each draft."""
-    one_layer = config | {"num_hidden_layers": 1, "layer_types": []}
-    states = 3 * most * num_requests * estimates.conversation_bytes(config, 0) // 2  # vLLM rounds them up to blocks
-    return estimates.conversation_bytes(one_layer, num_tokens, bytes_per_value) + states

@@ -1,4 +1,4 @@
-"""Checks the model and the machine, and sets those of vLLM's arguments that the user left open."""
+"""Sets vLLM's arguments to what has been decided, where the user left them open."""
 
 import copy
 import os
@@ -7,61 +7,51 @@ from typing import Any
 from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 
 from strata_patches import open_streams, tokenizer_copies
-from strata_placement.ledger import LARGEST_CHUNK
-from strata_vllm.device.cards import Card
-from strata_vllm.errors import StrataError
-from strata_vllm.launch import assigning, disk_cache, drafting, fit, planning, shown_cards
+from strata_placement.plan import Plan
+from strata_vllm.launch import disk_cache, drafting, shown_cards
+from strata_vllm.launch.assigning import make_launch
 from strata_vllm.launch.backends import choose_backends
-from strata_vllm.launch.model import open_model, set_model
-from strata_vllm.launch.needs import check_needs
+from strata_vllm.launch.deciding import decide
 from strata_vllm.launch.platform import use_cpu
 from strata_vllm.launch.scheduling import choose_scheduler
-from strata_vllm.launch.settings import KEY, Settings
-from strata_vllm.launch.unsupported import refuse_unsupported, refuse_with_gpu, refuse_with_stages
+from strata_vllm.launch.settings import Settings
 from strata_vllm.models.common.checkpoint import Checkpoint
+from strata_vllm.models.common.handover import hand_over_checkpoint
 from strata_vllm.monitoring import exposition
-from strata_vllm.spec.launch import Assignment, write_assignments
+from strata_vllm.spec.model import ModelSpec
 from strata_vllm.system import refusals
 
-GPU_REQUESTS, CPU_REQUESTS = 16, 4
-CPU_CONTEXT, CPU_CHUNK = 32768, 512
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64)  # each graph costs VRAM, and padding routes nowhere
 DRAFTED_GRAPH_SIZES = (1, 4, 8, 16, 64)  # in requests
 
-Placed = tuple[Checkpoint, list[Assignment]]  # the checkpoint has its draft if that is used
 
-
-def prepare(args: Any) -> None:
+def prepare(args: Any, settings: Settings) -> ModelSpec:
     """`args` is vLLM's EngineArgs, or the namespace that becomes it."""
-    drafting.adopt_speculative_config(args)
-    settings = Settings.parse(args.additional_config[KEY])
-    refuse_unsupported(args)
-    check_needs(settings)
-    cards = fit.offered_cards(settings)
-    if cards:
-        refuse_with_gpu(args)
-    if len(cards) < 2:
-        fit.check_unplanned(settings, cards[0] if cards else None)
-    checkpoint = open_model(args, settings)
-    planned = _place_by_plan(args, checkpoint, settings, cards) if len(cards) > 1 else None
-    checkpoint, assignments = planned or _place_unplanned(args, checkpoint, settings)
-    if len(assignments) > 1:
-        refuse_with_stages(args, settings)
+    settings = drafting.adopt_speculative_config(args, settings)
+    checkpoint, plan = decide(args, settings)
     if settings.disk_cache:
-        disk_cache.add_connector(args, checkpoint, settings)
-    set_model(args, checkpoint, settings)
-    args.additional_config |= write_assignments(assignments)
-    if cards:
-        choose_backends(args, checkpoint, _show_oldest_card(assignments))
-        _set_gpu_defaults(args, has_draft=checkpoint.draft is not None)
+        disk_cache.add_connector(args, checkpoint, settings.disk_cache)
+    files = hand_over_checkpoint(checkpoint, args.hf_overrides if checkpoint.overrides else None)
+    launch = make_launch(plan, files, settings)
+    launch.attach(args)
+    _set_model(args, checkpoint, settings, plan.has_cards)
+    if plan.draft_tokens:
+        drafting.use_draft(args, checkpoint, plan.draft_tokens)
+    if args.worker_cls == "auto":
+        args.worker_cls = "strata_vllm.engine.worker.StrataWorker"
+    args.max_num_seqs = plan.max_num_seqs
+    args.max_num_batched_tokens = args.max_num_batched_tokens or max(plan.largest_chunk, plan.max_num_seqs)
+    if plan.has_cards:
+        # vLLM goes by device 0. What it settles before the stages start, such as the dtype, must suit the oldest one.
+        oldest = min(range(len(plan.stages)), key=lambda index: plan.stages[index].card.gpu.capability)
+        shown_cards.show_only(launch.stages[oldest].visible_devices)
+        choose_backends(args)
+        _set_gpu_defaults(args, has_draft=plan.draft_tokens > 0)
     else:
-        _set_cpu_defaults(args, checkpoint)
-    if len(assignments) > 1:
-        _set_stages(args, len(assignments))
-    if checkpoint.config.get("ple_layer_ids") and (checkpoint.gguf or args.engram_config is None):
-        # A GGUF table has a class of its own. One in safetensors is too large to pin, so it stays in its files.
-        in_files = bool(cards) and not checkpoint.gguf
-        args.engram_config = EngramConfig(cpu_offload=in_files, disk_offload=in_files)
+        _set_cpu_defaults(args, plan, checkpoint.spec)
+    if len(plan.stages) > 1:
+        _set_stages(args, len(plan.stages))
+    return checkpoint.spec
 
 
 def finish(config: VllmConfig) -> VllmConfig:
@@ -77,30 +67,18 @@ def finish(config: VllmConfig) -> VllmConfig:
     return config
 
 
-def _place_unplanned(args: Any, checkpoint: Checkpoint, settings: Settings) -> Placed:
-    card = fit.choose_card(settings)
-    if card:
-        fit.check_card(card, checkpoint, settings, args)
-    fit.check_host(checkpoint, settings, has_gpu=card is not None)
-    checkpoint = drafting.add_draft(args, checkpoint, settings, card)
-    if split := settings.placement.split:
-        return checkpoint, assigning.assign_split(split, checkpoint, settings)
-    return checkpoint, assigning.assign_whole(checkpoint, settings, card)
-
-
-def _place_by_plan(args: Any, checkpoint: Checkpoint, settings: Settings, cards: list[Card]) -> Placed | None:
-    fit.check_dtype(args)
-    fit.check_host(checkpoint, settings, has_gpu=True)
-    drafted = drafting.find_draft(checkpoint, settings)
-    plan = planning.plan_for_server(args, drafted, settings, cards)
-    if plan is None:
-        return None
-    if plan.draft_tokens:
-        checkpoint = drafted
-        drafting.use_draft(args, drafted, plan.draft_tokens)
-    if len(plan.stages) > 1:  # shorter chunks than memory allows let the stages overlap
-        args.max_num_batched_tokens = args.max_num_batched_tokens or max(plan.prefill_chunk, args.max_num_seqs or 0)
-    return checkpoint, assigning.assign_plan(plan, checkpoint, settings, cards)
+def _set_model(args: Any, checkpoint: Checkpoint, settings: Settings, has_cards: bool) -> None:
+    args.served_model_name = args.served_model_name or [args.model]
+    args.quantization, args.language_model_only, args.revision = "strata", True, None
+    args.hf_overrides = checkpoint.overrides or args.hf_overrides
+    if checkpoint.gguf:
+        args.model, args.load_format = str(checkpoint.gguf.write_model_folder(settings.state_dir)), "strata_gguf"
+    else:
+        args.model, args.load_format = str(checkpoint.path), "strata_safetensors"
+    if checkpoint.spec.has_ngram_table and (checkpoint.gguf or args.engram_config is None):
+        # A GGUF table has a class of its own. One in safetensors is too large to pin, so it stays in its files.
+        in_files = has_cards and not checkpoint.gguf
+        args.engram_config = EngramConfig(cpu_offload=in_files, disk_offload=in_files)
 
 
 def _set_stages(args: Any, num_stages: int) -> None:
@@ -111,21 +89,9 @@ def _set_stages(args: Any, num_stages: int) -> None:
     os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "3600")
 
 
-def _show_oldest_card(assignments: list[Assignment]) -> Card:
-    """vLLM goes by device 0. What it settles before the stages start, such as the dtype, must suit the oldest one."""
-    stages = [(each.card.card, each.visible_devices) for each in assignments if each.card]
-    oldest, devices = min(stages, key=lambda stage: stage[0].capability)
-    shown_cards.show_only(devices)
-    return oldest
-
-
 def _set_gpu_defaults(args: Any, has_draft: bool) -> None:
     os.environ.setdefault("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "128")  # borrowed by every prompt
-    if args.worker_cls == "auto":
-        args.worker_cls = "strata_vllm.engine.gpu_worker.GpuWorker"
     args.max_model_len = args.max_model_len or -1  # the model's own, or as much of it as fits
-    args.max_num_seqs = args.max_num_seqs or GPU_REQUESTS
-    args.max_num_batched_tokens = args.max_num_batched_tokens or LARGEST_CHUNK
     args.enable_extensible_kv_cache = False
     args.enable_flashinfer_autotune = False  # it tunes none of our layers, and runs a whole chunk to find that out
 
@@ -149,18 +115,8 @@ def _graph_sizes(sizes: tuple[int, ...], wanted: int) -> list[int]:
     return [*(size for size in sizes if size < largest), largest]
 
 
-def _set_cpu_defaults(args: Any, checkpoint: Checkpoint) -> None:
-    if checkpoint.config.get("indexer_budget") and args.kv_cache_dtype.startswith("fp8"):
-        raise StrataError(
-            f"--kv-cache-dtype {args.kv_cache_dtype} needs a GPU for this model: vLLM's sparse attention reads it with "
-            "the card's own instructions. Leave it out."
-        )
+def _set_cpu_defaults(args: Any, plan: Plan, spec: ModelSpec) -> None:
     use_cpu()
-    if args.worker_cls == "auto":
-        args.worker_cls = "strata_vllm.device.cpu.worker.CpuWorker"
-    args.max_model_len = args.max_model_len or min(
-        CPU_CONTEXT, checkpoint.config.get("max_position_embeddings", CPU_CONTEXT)
-    )
-    args.max_num_seqs = args.max_num_seqs or CPU_REQUESTS
-    args.max_num_batched_tokens = args.max_num_batched_tokens or CPU_CHUNK
+    if not args.max_model_len and plan.context != spec.context:  # the model's own is left to vLLM
+        args.max_model_len = plan.context
     args.enforce_eager = True

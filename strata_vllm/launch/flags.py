@@ -1,102 +1,68 @@
-"""The command line."""
+"""Typed settings whose fields are also flags of the command line."""
 
 import argparse
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
-PREFIX = "strata_"
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("Strata", "Serve mixture-of-experts models larger than VRAM.")
-    group.add_argument("--plugin", type=str.lower, choices=["strata"], help="Turn Strata on.")
-    group.add_argument(
-        "--strata-gpus",
-        metavar="GPU[:CAP],...",
-        help="The cards that may be used, by index in nvidia-smi or UUID, each with an optional cap on all that Strata "
-        "holds on it, as in 0:24GiB,1. A GPU listed twice, with caps, makes two cards. Without this, all.",
-    )
-    group.add_argument(
-        "--strata-split",
-        metavar="auto|K1,K2",
-        help="The first layer of each stage after the first. Without this, auto: the planner's choice.",
-    )
-    group.add_argument(
-        "--strata-gpu-order",
-        metavar="auto|as-given",
-        help="Whether the stages keep the order in which their cards are listed. Without this, auto.",
-    )
-    group.add_argument(
-        "--strata-helpers",
-        metavar="auto|none|GPU,...",
-        help="The cards that hold and compute experts for a stage. Without this, auto: the planner's choice.",
-    )
-    group.add_argument(
-        "--strata-workload",
-        metavar="chat|agent|batch",
-        help="The mix of prompt and reply that several cards are planned for. Without this, chat.",
-    )
-    group.add_argument(
-        "--strata-cache",
-        metavar="auto|SIZE",
-        help="The most VRAM for cached experts, on each card. Without this, auto: all that is left.",
-    )
-    group.add_argument(
-        "--strata-reserve",
-        metavar="SIZE[,...]",
-        help="VRAM to keep free on a card and inside its cap: one size, or one for each card. Without this, 700MiB.",
-    )
-    group.add_argument(
-        "--strata-state-dir",
-        metavar="FOLDER",
-        help="Where Strata keeps files between starts. Without this, $XDG_STATE_HOME/strata or ~/.local/state/strata.",
-    )
-    group.add_argument(
-        "--strata-ram",
-        metavar="auto|SIZE",
-        help="The most RAM for weights. Experts beyond it are read from the model's files. Without this, auto: what is "
-        "available, less a margin.",
-    )
-    group.add_argument(
-        "--strata-cpu-share",
-        metavar="auto|F",
-        help="The share of missed experts that the CPU computes, from 0 to 1. Without this, auto: by measurement.",
-    )
-    group.add_argument(
-        "--strata-cpu-threads",
-        metavar="auto|N",
-        help="Threads that compute experts. Without this, auto: the CPUs that may be used, less two beside a GPU.",
-    )
-    group.add_argument(
-        "--strata-libggml", metavar="FILE", help="Your own libggml-cpu.so, with its libggml-base.so beside it."
-    )
-    group.add_argument(
-        "--strata-profile",
-        metavar="FILE",
-        help="An expert-profile.bin to warm the caches from. Without this, the profile that the last run saved.",
-    )
-    group.add_argument("--strata-trace", metavar="FILE", help="Record routing in this new file. Slows each step.")
-    group.add_argument(
-        "--strata-mtp",
-        metavar="auto|off|PATH|REPO[:QUANT]",
-        help="The MTP block that drafts tokens. Without this, auto: the model's own, or an mtp-*.gguf beside it.",
-    )
-    group.add_argument(
-        "--strata-draft-tokens",
-        metavar="auto|N",
-        help="Drafts in each step, from 0 to 7. Without this, auto: whichever of 0 to 3 is measured to be fastest.",
-    )
-    group.add_argument(
-        "--strata-draft-min-p",
-        metavar="P",
-        help="Drop a draft, and those after it, if the MTP block gives it less than this probability. Without this, 0.",
-    )
-    group.add_argument(
-        "--strata-disk-cache",
-        metavar="SIZE|off",
-        help="Keep up to this much of conversations' KV and recurrent state in the state folder, for later requests "
-        "and later starts. The files are as private as the prompts. Without this, off.",
-    )
+from strata_vllm.errors import StrataError
 
 
-def given_settings(args: argparse.Namespace) -> dict[str, str]:
-    flags = vars(args).items()
-    return {name.removeprefix(PREFIX): value for name, value in flags if name.startswith(PREFIX) and value is not None}
+@dataclass(frozen=True)
+class Flag:
+    metavar: str
+    help: str
+    read: Callable[[str], Any] = str  # from the text to what pydantic can check
+    unset_by: tuple[str, ...] = ()  # words for None
+    is_not: str = ""  # ends the message for a value that pydantic refuses
+    is_planned: bool = False  # `strata plan` takes it too
+
+
+class Flags(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    prefix: ClassVar[str] = ""
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Each value is read as it would be typed. None is a flag left out."""
+        texts = {str(name).replace("-", "_"): _as_typed(value) for name, value in given.items() if value is not None}
+        if unknown := texts.keys() - cls.model_fields.keys():
+            raise StrataError(f"Strata has no setting {min(unknown)!r}. `vllm serve --help=strata` lists them.")
+        try:
+            return cls.model_validate(texts)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name = str(fault["loc"][0])
+            cause = fault.get("ctx", {}).get("error") or f"{texts[name]!r} is not {cls._flag(name).is_not}."
+            raise StrataError(f"{cls.spell(name)}: {cause}") from error
+
+    @classmethod
+    def spell(cls, name: str) -> str:
+        return f"--{cls.prefix}{name}".replace("_", "-")
+
+    @classmethod
+    def add_to(cls, parser: argparse._ActionsContainer, only_planned: bool = False) -> None:
+        for name in cls.model_fields:
+            if (flag := cls._flag(name)).is_planned or not only_planned:
+                parser.add_argument(cls.spell(name), metavar=flag.metavar, help=flag.help)
+
+    @classmethod
+    def given_in(cls, args: argparse.Namespace) -> dict[str, str]:
+        given = {name: getattr(args, cls.prefix + name, None) for name in cls.model_fields}
+        return {name: text for name, text in given.items() if text is not None}
+
+    @classmethod
+    def _flag(cls, name: str) -> Flag:
+        return next(each for each in cls.model_fields[name].metadata if isinstance(each, Flag))
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read(cls, text: str, info: ValidationInfo) -> Any:
+        flag, text = cls._flag(str(info.field_name)), text.strip()
+        return None if text.lower() in flag.unset_by else flag.read(text)
+
+
+def _as_typed(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)

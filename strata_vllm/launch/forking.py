@@ -4,7 +4,7 @@ import gc
 import os
 
 from strata_vllm.device.cards import visible_cards
-from strata_vllm.launch.platform import START_METHOD
+from strata_vllm.device.cpu import START_METHOD
 from strata_vllm.launch.request import is_asked_on_command_line
 
 _imported_for: list[tuple[int, int] | None] = []  # the capability of device 0 as vLLM was imported, if we chose to fork

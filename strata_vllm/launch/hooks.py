@@ -3,13 +3,14 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from strata_vllm.api import exposure
 from strata_vllm.errors import StrataError
-from strata_vllm.launch import flags, forking
-from strata_vllm.launch.settings import CHECKPOINT_KEY, KEY
+from strata_vllm.launch import forking
+from strata_vllm.launch.settings import KEY, Settings
+from strata_vllm.spec import launch
 
 _INHERITED = "STRATA_IN_USE"  # tells the engine's processes to register what their configuration names
 
@@ -17,7 +18,9 @@ _INHERITED = "STRATA_IN_USE"  # tells the engine's processes to register what th
 def add_flags(parser: argparse.ArgumentParser) -> None:
     from strata_patches import parsed_args
 
-    flags.add_flags(parser)
+    group = parser.add_argument_group("Strata", "Serve mixture-of-experts models larger than VRAM.")
+    group.add_argument("--plugin", type=str.lower, choices=["strata"], help="Turn Strata on.")
+    Settings.add_to(group)
     parser.set_defaults(reasoning_parser=None)  # vLLM's default cannot be told from `--reasoning-parser none`
     parsed_args.apply(_on_parsed)
 
@@ -33,12 +36,12 @@ def _on_parsed(args: argparse.Namespace) -> None:
 
 def from_command_line(args: argparse.Namespace) -> argparse.Namespace:
     """Changes `args` itself: vLLM hands it on to further API servers, which load plugins too late to see it."""
-    settings, additional = flags.given_settings(args), getattr(args, "additional_config", None) or {}
+    settings, additional = Settings.given_in(args), getattr(args, "additional_config", None) or {}
     if not getattr(args, "plugin", None) and KEY not in additional:
         if settings:
-            sys.exit(f"--strata-{min(settings).replace('_', '-')} needs --plugin strata.")
+            sys.exit(f"{Settings.spell(min(settings))} needs --plugin strata.")
         return args
-    if CHECKPOINT_KEY in additional:
+    if launch.KEY in additional:
         return args
     given = additional.get(KEY, {})
     args.additional_config = additional | {KEY: given | settings if isinstance(given, dict) else given}
@@ -52,7 +55,7 @@ def from_command_line(args: argparse.Namespace) -> argparse.Namespace:
 def create_config(args: Any, create: Callable[[], Any]) -> Any:
     if not isinstance(args.additional_config, dict) or KEY not in args.additional_config:
         return create()
-    if CHECKPOINT_KEY in args.additional_config:
+    if launch.KEY in args.additional_config:
         return _finish(args, create)
     return _create_offline(args, create)
 
@@ -85,23 +88,28 @@ def _finish(args: Any, create: Callable[[], Any]) -> Any:
 
 def register_loading_if_inherited() -> None:
     if os.environ.get(_INHERITED):
+        from strata_vllm.api.template_log import escape_template_errors
         from strata_vllm.engine.registration import register
 
         register()
+        escape_template_errors()
 
 
 def _prepare(args: Any) -> None:
     from strata_vllm.api import defaults
     from strata_vllm.launch.engine_config import prepare
 
+    if not isinstance(given := args.additional_config[KEY], Mapping):
+        raise StrataError(f'additional_config["{KEY}"] is {given!r}, but must be a dictionary. Use {{}} for defaults.')
+    settings = Settings.parse(given)
     exposure.keep_engine_private()
     if _is_server(args):
         exposure.refuse_unguarded(args)
         defaults.accept_any_model_name(args)
-    prepare(args)
+    spec = prepare(args, settings)
     forking.prepare()
     if _is_server(args):
-        defaults.set_server_defaults(args)
+        defaults.set_server_defaults(args, spec.parsers)
     os.environ[_INHERITED] = "1"
     register_loading_if_inherited()
 

@@ -1,65 +1,72 @@
-"""The plan for a server that has several cards to choose from."""
+"""The plan for this machine. The server and `strata plan` both get theirs here."""
 
+import logging
+import os
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub.constants import HF_HUB_CACHE
-from vllm.logger import init_logger
-
+from strata_placement.cards import OLDEST_FOR_KERNELS, OLDEST_WITH_BFLOAT16, choose_cards
 from strata_placement.errors import PlanError
+from strata_placement.options import GpuChoice, PlanOptions
 from strata_placement.plan import Plan
 from strata_placement.planner import make_plan
-from strata_placement.report.table import format_plan
 from strata_placement.rig import Rig
-from strata_vllm.device.cards import Card
+from strata_vllm.device import cards
 from strata_vllm.errors import StrataError
-from strata_vllm.launch.probing.apart import probe_rig_apart
-from strata_vllm.launch.probing.rig import among_visible, disk_folder, with_model_in_ram
-from strata_vllm.launch.settings import Settings
+from strata_vllm.launch.probing.apart import RigProbe
+from strata_vllm.launch.probing.rig import among_visible, disk_folder, unmeasured_rig, with_ram_for
 from strata_vllm.models.common.checkpoint import Checkpoint
-from strata_vllm.models.common.layer_sizes import describe_model
+from strata_vllm.spec.model import ModelSpec
 
-logger = init_logger(f"vllm.{__name__}")
-
-
-def plan_for_server(args: Any, checkpoint: Checkpoint, settings: Settings, cards: list[Card]) -> Plan | None:
-    """None if the machine cannot be measured and no flag asks for several cards. `checkpoint` has its draft."""
-    options = settings.placement
-    try:
-        rig = probe_rig_apart(cards, disk_folder(checkpoint.path))
-    except StrataError as error:
-        if options.gpus or options.split or options.helpers or len(options.reserve) > 1:
-            raise
-        logger.warning("One card serves, with no plan. %s", error)
-        return None
-    plan = _plan(args, checkpoint, settings, with_model_in_ram(rig, checkpoint.gguf_paths), settings.state_dir)
-    for warning in filter(None, (*plan.warnings, plan.change)):
-        logger.warning("%s", warning)
-    logger.info("%s", format_plan(plan))
-    return plan
+logger = logging.getLogger(f"vllm.{__name__}")
 
 
-def check_plan(args: Any, checkpoint: Checkpoint, settings: Settings, cards: list[Card]) -> None:
-    """For a model that is yet to be downloaded. Nothing is saved."""
-    try:
-        rig = probe_rig_apart(cards, disk_folder(Path(args.download_dir or HF_HUB_CACHE).expanduser()))
-    except StrataError:
-        return  # `plan_for_server` says so, if it matters
-    _plan(args, checkpoint, settings, rig, state_dir=None)
+class Planner:
+    """It starts to measure the machine at once. Close it, or that may outlive a start that is refused."""
 
+    def __init__(self, options: PlanOptions, model_path: Path) -> None:
+        self._unmeasured = unmeasured_rig()
+        try:
+            self._options = among_visible(self._unmeasured, options)
+            self._offered = choose_cards(self._unmeasured, self._options)
+        except PlanError as error:
+            raise StrataError(str(error)) from error
+        self._names_cards = bool(options.gpus or options.split or options.helpers or len(options.reserve) > 1)
+        used = [card for card in cards.visible_cards() if card.index in {each.index for each in self._offered}]
+        self._probe = RigProbe(used, disk_folder(model_path)) if used else None
 
-def _plan(args: Any, checkpoint: Checkpoint, settings: Settings, rig: Rig, state_dir: Path | None) -> Plan:
-    options = replace(
-        settings.placement,
-        max_model_len=args.max_model_len if (args.max_model_len or 0) > 0 else None,
-        max_num_seqs=args.max_num_seqs or settings.placement.max_num_seqs,
-        kv_cache_dtype=args.kv_cache_dtype,
-    )
-    model = describe_model(checkpoint)
-    if callable(args.hf_overrides) and options.max_model_len:  # it may stretch the context, which vLLM will check
-        model = replace(model, config=model.config | {"max_position_embeddings": options.max_model_len})
-    try:
-        return make_plan(model, rig, among_visible(rig, options), state_dir)
-    except PlanError as error:
-        raise StrataError(str(error)) from error
+    def plan(self, checkpoint: Checkpoint, spec: ModelSpec, state_dir: Path | None, saves: bool) -> Plan:
+        """A plan on speeds that are only assumed is neither saved nor held to an earlier one."""
+        rig, options = self._measured, self._options
+        if rig is None:
+            rig, state_dir = self._unmeasured, None
+            options = options if len(self._offered) < 2 else replace(options, gpus=(self._likeliest_card(),))
+        files = [file for file in checkpoint.files_with_draft if checkpoint.gguf and os.path.exists(str(file))]
+        try:
+            return make_plan(spec, with_ram_for(rig, files), options, state_dir, saves)
+        except PlanError as error:
+            raise StrataError(str(error)) from error
+
+    def close(self) -> None:
+        if self._probe:
+            self._probe.close()
+
+    @cached_property
+    def _measured(self) -> Rig | None:
+        try:
+            return self._probe.result() if self._probe else None
+        except StrataError as error:
+            if self._names_cards and len(self._offered) > 1:
+                raise StrataError(f"{error} One card, named with --strata-gpus, can do without.") from error
+            logger.warning("One card serves, planned for with a common desktop's speeds. %s", error)
+            return None
+
+    def _likeliest_card(self) -> GpuChoice:
+        gpus = {card.index: card.gpu for card in self._offered}
+
+        def suitability(index: int) -> tuple[bool, bool, int]:
+            capability = gpus[index].capability
+            return capability >= OLDEST_WITH_BFLOAT16, capability >= OLDEST_FOR_KERNELS, gpus[index].vram_mib
+
+        return GpuChoice(str(max(gpus, key=suitability)))

@@ -3,10 +3,10 @@
 import os
 
 from strata_vllm.device.cards import visible_cards
+from strata_vllm.device.cpu import START_METHOD
 from strata_vllm.launch import version
 from strata_vllm.launch.request import is_asked_on_command_line
 
-START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _INHERITED = "STRATA_ON_CPU"
 
 

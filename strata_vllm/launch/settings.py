@@ -1,114 +1,144 @@
-"""Strata's settings, from flags or from `additional_config={"strata": {...}}`."""
+"""Strata's settings, from flags or from `additional_config={"strata": {...}}`. None leaves the choice to Strata."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-from strata_placement.errors import PlanError
-from strata_placement.options import GpuChoice, PlanOptions
-from strata_placement.overrides import OFF, ON, PARSERS, VLLM_FLAGS, or_auto, parse_options, parse_probability
-from strata_placement.sizes import MIB, parse_size
-from strata_vllm.errors import StrataError
+from pydantic import Field
+
+from strata_placement.options import DEFAULT_RESERVE, MOST_DRAFT_TOKENS, GpuChoice, PlanOptions
+from strata_placement.sizes import parse_size
+from strata_vllm.launch import values
+from strata_vllm.launch.flags import Flag, Flags
 
 KEY = "strata"
-CHECKPOINT_KEY = "strata_checkpoint"  # beside KEY once the model has been found and checked
-DRAFT_KEY = "strata_draft"  # with it, the file or folder of the MTP block in use, or "off"
-FUNDS_KEY = "strata_funds"  # in the engine, once the workers are ready: each stage's, for the scheduler
-SMALLEST_DISK_CACHE = MIB
+AUTO = ("auto",)
+KvType = Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
-
-@dataclass(frozen=True)
-class Settings:
-    gpu: GpuChoice | None  # the first that is named
-    cache: int | None  # None takes what is left
-    reserve: int  # the first card's
-    state_dir: Path
-    ram: int | None  # None takes what is available
-    cpu_share: float | None  # None follows measured speeds
-    cpu_threads: int | None
-    libggml: Path | None
-    profile: Path | None
-    trace: Path | None
-    mtp: str = "auto"  # or "off", a path, or a repository
-    draft_tokens: int | None = None  # None follows measured speeds
-    draft_min_p: float = 0.0
-    placement: PlanOptions = field(default_factory=PlanOptions)  # every flag of Strata's that the planner reads
-    disk_cache: int | None = None  # the most bytes of conversations on disk; None keeps none
-
-    @classmethod
-    def parse(cls, given: Any) -> "Settings":
-        if not isinstance(given, Mapping):
-            raise StrataError(
-                f'additional_config["{KEY}"] is {given!r}, but must be a dictionary. Use {{}} for defaults.'
-            )
-        values = {str(name).replace("-", "_"): _as_typed(value) for name, value in given.items() if value is not None}
-
-        def take(name: str, parse: Callable[[str], Any], default: Any = None) -> Any:
-            try:
-                return parse(values.pop(name)) if name in values else default
-            except ValueError as error:
-                raise StrataError(f"--strata-{name.replace('_', '-')}: {error}") from error
-
-        try:
-            placement = parse_options({name: values.pop(name, None) for name in PARSERS if name not in VLLM_FLAGS})
-        except PlanError as error:
-            raise StrataError(str(error)) from error
-        if placement.mtp not in ("auto", "off") and (placement.mtp[0] == "~" or os.path.exists(placement.mtp)):
-            placement = replace(placement, mtp=str(_parse_path(placement.mtp)))
-        settings = cls(
-            gpu=placement.gpus[0] if placement.gpus else None,
-            cache=take("cache", lambda text: or_auto(parse_size)(text.strip())),
-            reserve=placement.reserve[0],
-            state_dir=take("state_dir", _parse_path) or _default_state_dir(),
-            ram=placement.ram,
-            cpu_share=placement.cpu_share,
-            cpu_threads=placement.cpu_threads,
-            libggml=take("libggml", _parse_path),
-            profile=take("profile", _parse_path),
-            trace=take("trace", lambda text: None if text.lower() in OFF else _parse_path(text)),
-            mtp=placement.mtp,
-            draft_tokens=placement.draft_tokens,
-            draft_min_p=take("draft_min_p", lambda text: parse_probability(text.strip()), 0.0),
-            placement=placement,
-            disk_cache=take("disk_cache", _parse_disk_cache),
-        )
-        if values:
-            raise StrataError(f"Strata has no setting {min(values)!r}. `vllm serve --help=strata` lists them.")
-        if settings.mtp == "off" and settings.draft_tokens:
-            raise StrataError("--strata-draft-tokens asks for drafts, which --strata-mtp turns off. Leave one out.")
-        return settings
-
-    @property
-    def cap(self) -> int | None:
-        return self.gpu.cap if self.gpu else None
-
-    @property
-    def may_draft(self) -> bool:
-        return self.mtp != "off" and self.draft_tokens != 0
-
-
-def _as_typed(value: Any) -> str:
-    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
-
-def _parse_path(text: str) -> Path:
-    if not text:
-        raise ValueError("the path is empty.")
-    if text.lower() in ("auto", *ON, *OFF):
-        raise ValueError(f"it takes a path, not {text!r}. Leave the flag out, or write ./{text} if that is the name.")
-    return Path(os.path.expanduser(text)).absolute()
-
-
-def _parse_disk_cache(text: str) -> int | None:
-    if text.strip().lower() in OFF:
-        return None
-    size = parse_size(text)
-    if 0 < size < SMALLEST_DISK_CACHE:
-        raise ValueError(f"{text!r} is under 1 MiB, which holds no conversation. Give a size such as 20GiB, or off.")
-    return size or None
+_FRACTION = "a number from 0 to 1, with a decimal point, such as 0.4"
 
 
 def _default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "strata"
+
+
+class Settings(Flags):
+    prefix = "strata_"
+
+    # fmt: off
+    gpus: Annotated[tuple[GpuChoice, ...] | None, Flag(
+        "GPU[:CAP],...",
+        "The cards that may be used, by index in nvidia-smi or UUID, each with an optional cap on all that Strata "
+        "holds on it, as in 0:24GiB,1. A GPU listed twice, with caps, makes two cards. Without this, all.",
+        values.gpus, is_planned=True,
+    )] = None
+    split: Annotated[tuple[int, ...] | None, Flag(
+        "auto|K1,K2", "The first layer of each stage after the first. Without this, auto: the planner's choice.",
+        values.split, AUTO, is_planned=True,
+    )] = None
+    gpu_order: Annotated[Literal["auto", "as-given"], Flag(
+        "auto|as-given", "Whether the stages keep the order in which their cards are listed. Without this, auto.",
+        lambda text: text.lower().replace("_", "-"), is_not="a choice. Write one of auto, as-given", is_planned=True,
+    )] = "auto"
+    helpers: Annotated[tuple[str, ...] | None, Flag(
+        "auto|none|GPU,...",
+        "The cards that hold and compute experts for a stage. Without this, auto: the planner's choice.",
+        values.helpers, AUTO, is_planned=True,
+    )] = None
+    workload: Annotated[Literal["chat", "agent", "batch"], Flag(
+        "chat|agent|batch", "The mix of prompt and reply to plan for. Without this, chat.",
+        str.lower, is_not="a choice. Write one of chat, agent, batch", is_planned=True,
+    )] = "chat"
+    cache: Annotated[int | None, Flag(
+        "auto|SIZE", "The most VRAM for cached experts, on each card. Without this, auto: all that is left.",
+        parse_size, AUTO,
+    )] = None
+    reserve: Annotated[tuple[int, ...], Flag(
+        "SIZE[,...]",
+        "VRAM to keep free on a card and inside its cap: one size, or one for each card. Without this, 700MiB.",
+        values.sizes, is_planned=True,
+    )] = (DEFAULT_RESERVE,)
+    state_dir: Annotated[Path, Flag(
+        "FOLDER",
+        "Where Strata keeps files between starts. Without this, $XDG_STATE_HOME/strata or ~/.local/state/strata.",
+        values.path,
+    )] = Field(default_factory=_default_state_dir)
+    ram: Annotated[int | None, Flag(
+        "auto|SIZE",
+        "The most RAM for weights. Experts beyond it are read from the model's files. Without this, auto: what is "
+        "available, less a margin.",
+        parse_size, AUTO, is_planned=True,
+    )] = None
+    cpu_share: Annotated[Fraction | None, Flag(
+        "auto|F", "The share of missed experts that the CPU computes, from 0 to 1. Without this, auto: by measurement.",
+        values.fraction, AUTO, f"a share. Write auto, or {_FRACTION}", is_planned=True,
+    )] = None
+    cpu_threads: Annotated[int | None, Flag(
+        "auto|N", "Threads that compute experts. Without this, auto: the CPUs that may be used, less two beside a GPU.",
+        str, AUTO, "a number of threads. Write auto, or 1 to 4,096", is_planned=True,
+    )] = Field(default=None, ge=1, le=4096)
+    libggml: Annotated[Path | None, Flag(
+        "FILE", "Your own libggml-cpu.so, with its libggml-base.so beside it.", values.path,
+    )] = None
+    profile: Annotated[Path | None, Flag(
+        "FILE", "An expert-profile.bin to warm the caches from. Without this, the profile that the last run saved.",
+        values.path,
+    )] = None
+    trace: Annotated[Path | None, Flag(
+        "FILE", "Record routing in this new file. Slows each step.", values.path, values.OFF,
+    )] = None
+    mtp: Annotated[str, Flag(
+        "auto|off|PATH|REPO[:QUANT]",
+        "The MTP block that drafts tokens. Without this, auto: the model's own, or an mtp-*.gguf beside it, if the "
+        "plan says that it pays.",
+        values.mtp, is_planned=True,
+    )] = "auto"
+    draft_tokens: Annotated[int | None, Flag(
+        "auto|N",
+        f"Drafts in each step, from 0 to {MOST_DRAFT_TOKENS}. Without this, auto: whichever is measured to be fastest, "
+        "up to the plan's number.",
+        str, AUTO, f"a number of drafts. Write auto, or 0 to {MOST_DRAFT_TOKENS}", is_planned=True,
+    )] = Field(default=None, ge=0, le=MOST_DRAFT_TOKENS)
+    draft_min_p: Annotated[Fraction, Flag(
+        "P",
+        "Drop a draft, and those after it, if the MTP block gives it less than this probability. Without this, 0.",
+        values.fraction, is_not=f"a probability. Write {_FRACTION}",
+    )] = 0.0
+    disk_cache: Annotated[int | None, Flag(
+        "SIZE|off",
+        "Keep up to this much of conversations' KV and recurrent state in the state folder, for later requests "
+        "and later starts. The files are as private as the prompts. Without this, off.",
+        values.disk_cache, values.OFF,
+    )] = None
+    # fmt: on
+
+    @property
+    def draft_source(self) -> str:
+        """As --strata-mtp, but off if no draft would be made."""
+        return "off" if self.draft_tokens == 0 else self.mtp
+
+    def for_planner(self, max_model_len: int | None, max_num_seqs: int | None, kv_cache_dtype: str) -> PlanOptions:
+        return PlanOptions(
+            gpus=self.gpus, split=self.split, keeps_order=self.gpu_order == "as-given", helpers=self.helpers,
+            workload=self.workload, reserve=self.reserve, ram=self.ram, cpu_share=self.cpu_share,
+            cpu_threads=self.cpu_threads, mtp=self.mtp, draft_tokens=self.draft_tokens, max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs, kv_cache_dtype=kv_cache_dtype,
+        )  # fmt: skip
+
+
+class Limits(Flags):
+    """vLLM's flags that a plan depends on. `strata plan` reads them without vLLM."""
+
+    # fmt: off
+    max_model_len: Annotated[int | None, Flag(
+        "auto|N", "The context that must fit. Without this, the workload's.", values.context, ("auto", "-1"),
+    )] = None
+    max_num_seqs: Annotated[int | None, Flag(
+        "N", "The most requests at once. Without this, 16.", is_not="a whole number from 1 to 65,536",
+    )] = Field(default=None, ge=1, le=65536)
+    kv_cache_dtype: Annotated[KvType, Flag(
+        "auto|fp8", "With fp8, KV takes half the room.",
+        lambda text: text.lower().replace("-", "_"), is_not="a choice. Write one of auto, bfloat16, float16, fp8",
+    )] = "auto"
+    # fmt: on

@@ -84,6 +84,8 @@ def refuse_unsupported(args: Any) -> None:
 
 
 def refuse_with_gpu(args: Any) -> None:
+    if args.dtype in ("float", "float32"):
+        raise StrataError("--dtype float32 works only with no GPU. Leave it out, or use bfloat16 or float16.")
     if args.enable_chunked_prefill is False:
         _refuse("On a GPU, --no-enable-chunked-prefill", "a prompt is cut to the memory that it can borrow")
     if args.max_num_scheduled_tokens:

@@ -101,7 +101,7 @@ def _with_drafts_experts(weights: ModelWeights, config: VllmConfig) -> Iterator[
         yield
     finally:
         for each in configs:
-            each.num_experts = weights.checkpoint.config["num_experts"]
+            each.num_experts = weights.checkpoint.spec.num_experts
 
 
 def _names_on_other_stages(model: torch.nn.Module) -> tuple[str, ...]:
@@ -119,7 +119,7 @@ def _load_packed(methods: list[PackedLinearMethod], progress: tqdm) -> None:
 
 def _read_floats(floats: dict[str, Weight], dtype: torch.dtype, progress: tqdm) -> Iterator[tuple[str, torch.Tensor]]:
     for name, weight in floats.items():
-        yield name, read_as(weight, torch.float32 if name.endswith("A_log") else dtype)
+        yield name, read_as(weight, torch.float32 if weight.is_float32 else dtype)
         progress.update(_file_bytes(weight))
 
 

@@ -58,15 +58,14 @@ class PackedLinearMethod(LinearMethodBase):
             self._input_order = order.to(self._device)
 
     def apply(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        assert bias is None, "no architecture that is read from GGUF has biases"
         x = x.contiguous()
         if (order := self._input_order) is not None:
             x = dense.reorder_columns(x, order) if x.is_cuda else x[:, order]
         if not x.is_cuda:
             outputs = [reference.linear(blocks, matrix.qtype, x) for blocks, matrix in self._parts]
-            return torch.cat(outputs, dim=-1).to(x.dtype)
+            return (torch.cat(outputs, dim=-1) + (0 if bias is None else bias)).to(x.dtype)
         widths = [matrix.num_rows for _, matrix in self._parts]
         out = x.new_empty(len(x), sum(widths))
         for (_, matrix), columns in zip(self._parts, out.split(widths, dim=1), strict=True):
             dense.linear(matrix, x, columns)
-        return out
+        return out if bias is None else out.add_(bias)

@@ -1,18 +1,18 @@
-"""qwen4exp's n-gram table, left in its file. It can be 29 GB, of which a token needs 16 rows."""
+"""A GGUF's n-gram table, left in its file. It can be 29 GB, of which a token needs 16 rows."""
 
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.models.qwen4_exp.common.ngram_embedding import Qwen4ExpPLEEmbedding
 
 from strata_kernels.host.row_reader import RowReader
 from strata_kernels.host.row_requests import RowRequests
 from strata_kernels.quants.decoders import grid_of
+from strata_patches.ngram_table import StockTable
 from strata_vllm.layers.embedding import look_up_rows
 
 
-class GgufNgramTable(Qwen4ExpPLEEmbedding):
+class GgufNgramTable(StockTable):
     """vLLM names the rows a layer ahead. Meanwhile they are read, still packed, into pinned memory."""
 
     supports_prefetch = True

@@ -13,7 +13,6 @@ from strata_vllm.errors import StrataError
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.formats.gguf.experts import LayerExperts, run_starts
 from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN
-from strata_vllm.formats.hf_config import num_experts as count_experts
 from strata_vllm.layers.floats import FLOAT_TYPES
 from strata_vllm.layers.weights import ModelWeights
 
@@ -61,7 +60,7 @@ class TieredExpertsMethod(FusedMoEMethodBase):
             layer.register_parameter(name, stub)
 
     def load(self, source: LayerExperts) -> None:
-        size = count_experts(self._weights.checkpoint.config)
+        size = self._weights.checkpoint.spec.num_experts
         self._run_starts = run_starts(source.gate.num_experts, size)
         for run in source.in_runs(size):
             experts = self._adopt(HostExperts.in_gguf(run))

@@ -17,7 +17,7 @@ class SafetensorsLoader(DefaultModelLoader):
 
     def create_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> torch.nn.Module:
         self._weights = vllm_config.quant_config.weights
-        if self._weights.checkpoint.config.get("ple_layer_ids"):
+        if self._weights.checkpoint.spec.has_ngram_table:
             from strata_patches import ngram_shards
 
             ngram_shards.apply(self._locate)

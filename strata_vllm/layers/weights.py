@@ -41,7 +41,8 @@ class ModelWeights:
     @property
     def num_trunk_layers(self) -> int:
         """Of `expert_layers`. The draft's follow them."""
-        return len(self.expert_layers) - (self.checkpoint.draft.num_layers if self.checkpoint.draft else 0)
+        spec = self.checkpoint.spec
+        return len(self.expert_layers) - (spec.num_draft_layers if spec.draft else 0)
 
     @property
     def gguf_dense(self) -> dict[str, Weight]:
@@ -59,7 +60,7 @@ class ModelWeights:
             action()
             return
         self.is_pinning_limited = True
-        limit = self.host.num_bytes + self.host.pinnable(self.checkpoint.largest_layer_expert_bytes)
+        limit = self.host.num_bytes + self.host.pinnable(self.checkpoint.spec.largest_layer_expert_bytes)
         self.ram_budget = limit * 7 // 8  # other programs share the limit
         for layer in self.expert_layers:
             layer.matrices = ()

@@ -7,7 +7,7 @@ from strata_vllm.device.driver import Driver
 from strata_vllm.device.gauge import Gauge
 from strata_vllm.experts.lanes.helper.card import Helper
 from strata_vllm.experts.pools import PAGE_BYTES
-from strata_vllm.memory.manager import LowWarning
+from strata_vllm.memory.low_warning import LowWarning
 
 
 class HelperMemory:

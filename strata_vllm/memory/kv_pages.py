@@ -14,6 +14,8 @@ LEAST_PAGES_PER_BLOCK = 4
 
 
 class KvPages:
+    row_bytes = 0  # the scheduler counts a step's blocks itself
+
     def __init__(self, driver: Driver, config: KVCacheConfig, layers_outermost: bool) -> None:
         tensors = config.kv_cache_tensors
         size, stride = tensors[0].size, tensors[0].block_stride
@@ -36,6 +38,9 @@ class KvPages:
     @property
     def wanted_bytes(self) -> int:
         return len(self.wanted) * self.range.page_bytes
+
+    def pages_for(self, num_tokens: int, has_prompt: bool) -> set[int]:
+        return self.wanted
 
     def use(self, blocks: Collection[int]) -> None:
         if blocks:

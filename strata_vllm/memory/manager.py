@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,39 +12,29 @@ from vllm.logger import init_logger
 
 from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, Headroom, Ledger, PromptCost, choose_chunk
 from strata_placement.sizes import MIB, format_size
-from strata_vllm.device.cards import Card
 from strata_vllm.device.driver import Driver
 from strata_vllm.device.gauge import Gauge
 from strata_vllm.device.pages import PagedRange
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.experts.pools import PAGE_BYTES
+from strata_vllm.memory.helper import HelperMemory
 from strata_vllm.memory.kv_pages import KvPages
-from strata_vllm.memory.token_buffers import TokenBuffer
-
-if TYPE_CHECKING:
-    from strata_vllm.memory.helper import HelperMemory
+from strata_vllm.memory.low_warning import LowWarning
 
 logger = init_logger(f"vllm.{__name__}")
 
-WARNING_SECONDS = 60.0  # between two warnings that a card is low
 CAUTION_SECONDS = 10.0  # after running out of memory, for which more is kept free
 LONGEST_DOUBT_SECONDS = 600.0  # for which memory that the card keeps refusing is not asked for again
 
 
-class LowWarning:
-    """Tells the user, now and then, that a card is under its reserve."""
+class Tenant(Protocol):
+    """What holds pages beside the expert cache, which has all that the tenants and a prompt's loan leave."""
 
-    def __init__(self, card: Card) -> None:
-        self._card, self._quiet_until = card, 0.0
+    range: PagedRange  # what it holds
+    row_bytes: int  # what each of a step's tokens adds to that
 
-    def give(self, free: int, reserve: int, pages: int, num_slots: int) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + WARNING_SECONDS
-            logger.warning(
-                "%s has %s free, under its reserve of %s. The expert cache gave up %s, and has %d slots until room "
-                "returns. Close other programs on the card to get the speed back.",
-                self._card, format_size(free), format_size(reserve), format_size(pages * PAGE_BYTES), num_slots,
-            )  # fmt: skip
+    def pages_for(self, num_tokens: int, has_prompt: bool) -> set[int]:
+        """What it needs for a step. It gives up the rest."""
 
 
 class VramManager:
@@ -58,18 +48,17 @@ class VramManager:
         reserve: int,
         prompt_cost: PromptCost,
         largest_chunk: int,
+        helpers: Sequence[HelperMemory],
     ) -> None:
         self.lock = threading.RLock()
         self.gauge, self.reserve = gauge, reserve
         self.prompt_cost, self.largest_chunk = prompt_cost, largest_chunk
-        self.kv: KvPages | None = None
-        self.token_buffers: list[TokenBuffer] = []
-        self.helpers: list[HelperMemory] = []
+        self.helpers, self._tenants = helpers, list[Tenant]()
         self.is_open = False  # whether the cache may have pages: not before every graph is captured
         self.chunk = largest_chunk
         self.headroom: Headroom | None = None  # once it is open
         self.lent_tokens = self.lent_bytes = 0
-        self.pages_lent = self.pages_shed = 0
+        self.pages_lent = self.pages_shed = self.num_out_of_memory = self.free_at_request = 0
         self._driver, self._experts, self._cache = driver, experts, experts.cache
         self._logged_chunk = largest_chunk
         self._torch_at_rest = driver.torch_bytes()
@@ -78,6 +67,17 @@ class VramManager:
         self._cautious_until, self._warning = 0.0, LowWarning(gauge.card)
         self._unusable_bytes, self._doubtful_until, self._doubt_seconds = 0, 0.0, CAUTION_SECONDS
         gauge.own_bytes = self._own_bytes
+
+    @property
+    def kv(self) -> KvPages | None:
+        return next((tenant for tenant in self._tenants if isinstance(tenant, KvPages)), None)
+
+    def admit(self, *tenants: Tenant) -> None:
+        """vLLM makes their tensors as it starts."""
+        self._tenants += tenants
+
+    def note_request(self) -> None:
+        self.free_at_request = self.gauge.free_bytes()
 
     def open(self, ranking: np.ndarray | None = None) -> None:
         """`ranking` says which experts to start with."""
@@ -122,6 +122,7 @@ class VramManager:
 
     def recover(self) -> None:
         """After a step ran out of memory: keep more free for a while, and twice as much if it happens again."""
+        self.num_out_of_memory += 1
         is_repeat = time.monotonic() < self._cautious_until
         self._caution_bytes = min(2 * self._caution_bytes, 8192 * MIB) if is_repeat else 256 * MIB
         self._cautious_until = time.monotonic() + CAUTION_SECONDS
@@ -216,18 +217,15 @@ class VramManager:
 
     def _wanted_pages(self) -> list[tuple[PagedRange, Set[int]]]:
         num_tokens = max(self.lent_tokens, self._experts.max_decode_tokens)
-        wanted: list[tuple[PagedRange, Set[int]]] = [
-            (buffer.range, buffer.pages_for(num_tokens, self.lent_tokens > 0)) for buffer in self.token_buffers
-        ]
-        return [*wanted, (self.kv.range, self.kv.wanted)] if self.kv else wanted
+        return [(tenant.range, tenant.pages_for(num_tokens, self.lent_tokens > 0)) for tenant in self._tenants]
 
     def _own_bytes(self) -> int:
-        ranges = [buffer.range for buffer in self.token_buffers] + ([self.kv.range] if self.kv else [])
-        return self._driver.torch_bytes() + self._cache.num_bytes + sum(pages.backed_bytes for pages in ranges)
+        rented = sum(tenant.range.backed_bytes for tenant in self._tenants)
+        return self._driver.torch_bytes() + self._cache.num_bytes + rented
 
     def _set_chunk(self, room: int) -> None:
         """`room` is what the cache, a prompt with its token buffers, and the conversations share."""
-        buffered = sum(buffer.row_bytes for buffer in self.token_buffers)
+        buffered = sum(tenant.row_bytes for tenant in self._tenants)
         cost = replace(self.prompt_cost, per_token=self.prompt_cost.per_token + buffered)
         lendable = room - (self.kv.wanted_bytes if self.kv else 0)
         self.chunk = choose_chunk(cost, lendable, self.largest_chunk)

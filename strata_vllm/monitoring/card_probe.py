@@ -10,10 +10,11 @@ from strata_kernels.cache.lookup import Counter
 from strata_kernels.helper.tables import HelperCounter
 from strata_placement.sizes import format_size
 from strata_vllm.device.driver import Driver
+from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.experts.gpu_runner import LANES, GpuExperts
-from strata_vllm.layers.weights import ModelWeights
 from strata_vllm.memory.manager import VramManager
 from strata_vllm.monitoring.helper_probe import HelperProbe
+from strata_vllm.monitoring.host_probe import host_samples
 from strata_vllm.spec import metrics
 from strata_vllm.spec.metrics import Sample
 
@@ -36,22 +37,24 @@ class CardProbe:
     """The device's counters are copied out on a stream of their own, so that reading them never holds up a step."""
 
     def __init__(
-        self, driver: Driver, experts: GpuExperts, memory: VramManager, weights: ModelWeights, plan: dict[str, str]
+        self,
+        driver: Driver,
+        experts: GpuExperts,
+        memory: VramManager,
+        host: HostMemory,
+        dense_bytes: int,
+        plan: dict[str, str],
     ) -> None:
-        self.num_out_of_memory = 0
-        self._driver, self._experts, self._memory, self._weights, self._plan = driver, experts, memory, weights, plan
+        self._driver, self._experts, self._memory = driver, experts, memory
+        self._host, self._dense_bytes, self._plan = host, dense_bytes, plan
         self._streams = torch.get_device_module(driver.device)
         self._stream, self._copied = self._streams.Stream(), self._streams.Event()
         self._counters, self._stopwatches = (
-            weights.host.allocate(tensor.nbytes).data.view(torch.int64).view(tensor.shape).copy_(tensor)
+            host.allocate(tensor.nbytes).data.view(torch.int64).view(tensor.shape).copy_(tensor)
             for tensor in (experts.cache.counters, experts.stopwatches)
         )
-        self._helpers = [HelperProbe(helper, weights.host) for helper in memory.helpers]
+        self._helpers = [HelperProbe(helper, host) for helper in memory.helpers]
         self._at_start = self._counters.tolist(), self._waits(), experts.streamed_bytes
-        self._free_at_request = memory.gauge.free_bytes()
-
-    def request_began(self) -> None:
-        self._free_at_request = self._memory.gauge.free_bytes()
 
     def progress(self) -> int:
         return int(self._counters[Counter.CLOCK])
@@ -75,11 +78,11 @@ class CardProbe:
         yield metrics.SHED.sample(memory.pages_shed, gpu=gpu)
         yield metrics.FREE.sample(memory.gauge.free_bytes(), gpu=gpu)
         yield metrics.LOWEST_FREE.sample(memory.gauge.lowest_free, gpu=gpu)
-        for item, num_bytes in asdict(memory.ledger(self._weights.checkpoint.dense_bytes)).items():
+        for item, num_bytes in asdict(memory.ledger(self._dense_bytes)).items():
             yield metrics.LEDGER.sample(num_bytes, gpu=gpu, item=item)
         yield metrics.CHUNK.sample(memory.chunk, gpu=gpu)
-        yield metrics.OUT_OF_MEMORY.sample(self.num_out_of_memory, gpu=gpu)
-        yield from metrics.host_samples(cache.store, self._weights.host)
+        yield metrics.OUT_OF_MEMORY.sample(memory.num_out_of_memory, gpu=gpu)
+        yield from host_samples(cache.store, self._host)
         yield metrics.PLAN.sample(1, **self._plan)
         for helper in self._helpers:
             yield from helper.samples()
@@ -104,7 +107,7 @@ class CardProbe:
             advice = "Close other programs on the card, or raise --strata-reserve."
         return (
             f"It is waiting for {waiting} on {card}, which has {format_size(free)} free now and had "
-            f"{format_size(self._free_at_request)} when the last request began. {advice}"
+            f"{format_size(self._memory.free_at_request)} when the last request began. {advice}"
         )
 
     def _waits(self) -> dict[str, float]:

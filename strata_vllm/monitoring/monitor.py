@@ -33,13 +33,13 @@ class Monitor:
     def __init__(
         self,
         probe: Probe,
-        more_samples: Callable[[], Iterable[Sample]] = tuple,
-        labels: Mapping[str, str] | None = None,
-        is_waiting: Callable[[], bool] = bool,
+        more_samples: Callable[[], Iterable[Sample]],
+        labels: Mapping[str, str],
+        is_waiting: Callable[[], bool],
     ) -> None:
         """`labels` tell a stage's samples from the others'. While it waits for one of those, the stall is theirs."""
         self._probe, self._more_samples = probe, more_samples
-        self._labels, self._is_waiting = dict(labels or {}), is_waiting
+        self._labels, self._is_waiting = dict(labels), is_waiting
         self._num_begun = self._num_ended = self._num_stalls = 0
         self._position: tuple[int, int] | None = None
         self._moved_at, self._is_reported = time.monotonic(), False

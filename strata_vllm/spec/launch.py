@@ -1,64 +1,95 @@
-"""What each worker is given to run, and on what. It travels to the workers in vLLM's `additional_config`."""
+"""All that the engine and its workers are told. It is decided once, and travels in vLLM's `additional_config`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, ConfigDict
 
-from strata_vllm.device.cards import Card
-
-ASSIGNMENTS_KEY = "strata_assignments"
+KEY = "strata_launch"
 
 
-@dataclass(frozen=True)
-class AssignedCard:
-    card: Card  # `str` of it names it in the log
-    cap: int | None
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class OpenFile(_Frozen):
+    """One that the server's process holds open."""
+
+    name: str
+    link: str  # in /proc
+    identity: tuple[int, int]
+    stamp: tuple[int, int]
+
+
+class ModelFiles(_Frozen):
+    is_gguf: bool
+    files: tuple[OpenFile, ...]
+    overrides: dict[str, Any] | None
+    has_draft: bool
+    draft_files: tuple[OpenFile, ...]
+
+
+class AssignedCard(_Frozen):
+    name: str  # for the log
+    index: int  # as in nvidia-smi
+    entry: int | None = None  # its place in --strata-gpus, if that makes several cards of one GPU
+    cap: int | None = None
     reserve: int
     device_index: int = 0  # CUDA's, in this worker. Cards made of one GPU share it.
 
-    @property
-    def label(self) -> str:
-        return self.card.label
 
-
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(_Frozen):
     """One stage."""
 
     card: AssignedCard | None  # None with no GPU
+    helpers: tuple[AssignedCard, ...]
     first_layer: int
     end_layer: int
     dense_bytes: int  # of its layers, and of the head and the draft if it is the last
-    cpu_threads: int | None = None  # while no other stage runs. None leaves it to a lone worker.
-    shared_cpu_threads: int | None = None  # while others do
-    ram_budget: int | None = None  # None if all its experts fit. A lone worker finds its own.
-    helpers: tuple[AssignedCard, ...] = ()
+    graph_bytes: int  # planned
+    ram_budget: int | None  # None if all its experts fit
+    shared_cpu_threads: int  # while other stages run
 
     @property
     def layers(self) -> range:
         return range(self.first_layer, self.end_layer)
 
-    def describe(self, rank: int) -> str:
-        place = f" on {self.card.card}" if self.card else ""
-        return f"stage {rank} (layers {self.first_layer}-{self.end_layer - 1}{place})"
+    @property
+    def cards(self) -> tuple[AssignedCard, ...]:
+        return (self.card, *self.helpers) if self.card else ()
 
     @property
     def visible_devices(self) -> str:
         """For CUDA_VISIBLE_DEVICES. vLLM picks kernels for device 0, so that is the stage's own card."""
-        cards = {each.device_index: each.card.index for each in (self.card, *self.helpers) if each}
-        return ",".join(str(cards[device]) for device in sorted(cards))
+        return ",".join(dict.fromkeys(str(card.index) for card in self.cards))
+
+    def describe(self, rank: int) -> str:
+        place = f" on {self.card.name}" if self.card else ""
+        return f"stage {rank} (layers {self.first_layer}-{self.end_layer - 1}{place})"
 
 
-_ADAPTER = TypeAdapter(list[Assignment])
+class Launch(_Frozen):
+    """Fields that are named after a flag have its value."""
 
+    model: ModelFiles
+    stages: tuple[Assignment, ...]  # in the order of their layers
+    cpu_threads: int  # while one stage runs. With 0, the CPU computes no experts.
+    cpu_share: float | None
+    cache: int | None
+    draft_tokens: int | None
+    draft_min_p: float
+    disk_cache: int | None
+    state_dir: Path
+    libggml: Path | None
+    profile: Path | None
+    trace: Path | None
 
-def write_assignments(assignments: Sequence[Assignment]) -> dict[str, Any]:
-    """As plain values, since vLLM hashes its configuration as JSON."""
-    return {ASSIGNMENTS_KEY: _ADAPTER.dump_python(list(assignments), mode="json")}
+    @classmethod
+    def of(cls, config: Any) -> "Launch":
+        """From vLLM's arguments, or its configuration."""
+        return cls.model_validate(config.additional_config[KEY])
 
-
-def read_assignments(additional_config: Mapping[str, Any]) -> list[Assignment]:
-    """In the order of their layers."""
-    return _ADAPTER.validate_python(additional_config[ASSIGNMENTS_KEY])
+    def attach(self, args: Any) -> None:
+        """As plain values, since vLLM hashes its configuration as JSON."""
+        plain = {name: str(value) if isinstance(value, Path) else value for name, value in self.model_dump().items()}
+        args.additional_config = args.additional_config | {KEY: plain}

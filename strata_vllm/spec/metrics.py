@@ -1,11 +1,7 @@
 """Every metric that Strata exports."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
-
-if TYPE_CHECKING:
-    from strata_vllm.device.host_memory import HostMemory
-    from strata_vllm.experts.store import ExpertStore
+from typing import Literal, NamedTuple
 
 
 class Sample(NamedTuple):
@@ -58,13 +54,3 @@ ALL = (
     UNSAVED := Metric("strata_disk_cache_failed_saves_total", "counter", "Saves that the disk or the limit refused."),
     PLAN := Metric("strata_plan_info", "gauge", "How the model is placed, in the labels."),
 )
-
-
-def host_samples(store: "ExpertStore", host: "HostMemory") -> list[Sample]:
-    """With a GPU or without."""
-    return [
-        EXPERTS.sample(len(store.layers) * store.num_experts),
-        RAM.sample(host.num_bytes),
-        RAM_SLOTS.sample(store.num_resident),
-        DISK.sample(store.bytes_read),
-    ]

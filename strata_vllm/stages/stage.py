@@ -11,7 +11,6 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from strata_kernels.host.cpu_team import CpuTeam
 from strata_placement.ledger import Headroom
 from strata_vllm.device.host_memory import HostMemory
-from strata_vllm.engine.messages import StepNotes
 from strata_vllm.spec.launch import Assignment
 from strata_vllm.stages import peers
 from strata_vllm.stages.channel import Receiver, Sender, room_for
@@ -22,8 +21,16 @@ from strata_vllm.stages.samples import Samples
 class Stage:
     """A step with tokens puts exactly one message on every channel, even if it fails. That keeps the stages in step."""
 
-    def __init__(self, assignments: Sequence[Assignment], rank: int, runner: Any, team: CpuTeam | None) -> None:
-        """Call once the model is loaded."""
+    def __init__(
+        self,
+        assignments: Sequence[Assignment],
+        rank: int,
+        runner: Any,
+        team: CpuTeam | None,
+        wake_lane: Callable[[], None] | None,
+    ) -> None:
+        """Call once the model is loaded. The lane's thread dozes off in a long wait for the stage before."""
+        self.name = assignments[rank].describe(rank)
         self.is_last = rank == len(assignments) - 1
         self.upstream_headroom: Sequence[Headroom] = ()  # of the stages before this one, as of the last step
         self.hidden_states = HiddenStates(runner.intermediate_tensors, self._take_cores)
@@ -32,9 +39,9 @@ class Stage:
         runner.pp_handler = self._samples
         self._names = [each.describe(index) for index, each in enumerate(assignments)]
         self._rank, self._runner, self._team = rank, runner, team
-        self._shared_threads, self._is_only_step = assignments[rank].shared_cpu_threads or 1, False
+        self._shared_threads, self._is_only_step = assignments[rank].shared_cpu_threads, False
         self._ends: list[Receiver | Sender] = []
-        self.wake_lane: Callable[[], None] | None = None  # its thread dozes off in a long wait for the stage before
+        self._wake_lane = wake_lane
         self._take_cores()
 
     @property
@@ -69,15 +76,15 @@ class Stage:
         self._allow_threads(1)
 
     @torch.inference_mode()
-    def begin(self, step: SchedulerOutput) -> int | None:
+    def begin(self, step: SchedulerOutput, attempt: int, is_only_step: bool) -> int | None:
         """Before every step, also one with no tokens. Returns an attempt that turns out to have failed, if any."""
         if not self._ends:  # no hand-off holds it back yet, and vLLM reuses host buffers that queued kernels read
             torch.accelerator.synchronize()
-        notes, num_tokens = StepNotes.of(step), step.total_num_scheduled_tokens
+        num_tokens = step.total_num_scheduled_tokens
         requests, leaving = step.num_scheduled_tokens.keys(), step.finished_req_ids.union(step.preempted_req_ids or ())
-        failed = self._samples.begin(notes.attempt if notes else 0, requests, leaving, self._runner.postprocess_sampled)
+        failed = self._samples.begin(attempt, requests, leaving, self._runner.postprocess_sampled)
         self.hidden_states.begin(num_tokens)
-        self._is_only_step = bool(notes and notes.is_only_step)
+        self._is_only_step = is_only_step
         if num_tokens and self._rank == 0:
             self._take_cores()
         return failed
@@ -107,8 +114,8 @@ class Stage:
 
     def _take_cores(self) -> None:
         self._allow_threads(None if self._is_only_step else self._shared_threads)
-        if self.wake_lane:
-            self.wake_lane()
+        if self._wake_lane:
+            self._wake_lane()
 
     def _allow_threads(self, count: int | None) -> None:
         if self._team:

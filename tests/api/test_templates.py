@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from strata_vllm.api import conversation, defaults, parsers
 from strata_vllm.api.template import EFFORTS, rules_of
+from strata_vllm.spec.model import Parsers
 from tests.support import llama_cpp
 from tests.support.scripted import STRICT_TEMPLATE
 
@@ -56,16 +57,18 @@ def tool_turn(number):
     ],
 )
 def test_the_template_chooses_the_parsers(name, tools, reasoning):
-    assert (parsers.tool_parser(real(name), ""), parsers.reasoning_parser(real(name), "")) == (tools, reasoning)
+    assert (parsers.tool_parser(real(name), Parsers()), parsers.reasoning_parser(real(name), Parsers())) == (
+        tools,
+        reasoning,
+    )
 
 
 def test_a_template_that_only_cuts_old_reasoning_gets_no_reasoning_parser():
     template = "{{ messages[0].content.split('<think>')[0] }}{% if add_generation_prompt %}assistant{% endif %}"
-    assert parsers.reasoning_parser(template, "qwen3_moe") == ""
+    assert parsers.reasoning_parser(template, Parsers()) == ""
 
 
 def server_arguments(folder, **given):
-    (folder / "config.json").write_text('{"model_type": "qwen3_moe"}')
     unset = "tokenizer tokenizer_revision chat_template skip_tokenizer_init tool_call_parser reasoning_parser"
     args = argparse.Namespace(
         **dict.fromkeys([*unset.split(), "reasoning_effort_map"]) | given,
@@ -74,7 +77,7 @@ def server_arguments(folder, **given):
         structured_outputs_config=SimpleNamespace(reasoning_parser=""),
     )
     with mock.patch.dict(os.environ):
-        defaults.set_server_defaults(args)
+        defaults.set_server_defaults(args, Parsers())
     return args
 
 

@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from benchmarks.steps.report import step_bytes
 from benchmarks.steps.times import IDLE, share_out
-from strata_placement.model import Layer, Model, Weights
+from strata_placement.model import Layer, Weights
 
 
 def test_a_wait_counts_only_while_nothing_computes():
@@ -20,11 +22,8 @@ def test_a_wait_counts_only_while_nothing_computes():
 
 
 def test_the_head_and_the_state_move_again_for_each_draft():
-    heads = {f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
-    config = {"layer_types": ["linear_attention", "full_attention"], "linear_conv_kernel_dim": 4, **heads}
-    layer = Layer(dense=Weights(1000), experts=Weights(10**6))
-    model = Model("m", config, 8, (layer, layer), head=Weights(300), embedding_bytes=10**6, draft=layer)
-
+    layer = Layer(dense=Weights(1000), experts=Weights(10**6), state_bytes=16)
+    model = SimpleNamespace(layers=(layer, layer), head=Weights(300), draft=layer)
     none, three = (list(step_bytes(model, 77, num_drafts).values()) for num_drafts in (0, 3))
 
     assert none[:4] == [77, 2000, 300, 0]

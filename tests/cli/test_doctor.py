@@ -102,7 +102,7 @@ def nvml_error(name):
         ("shutil.disk_usage", SimpleNamespace(free=100 * MIB), "FAIL Kernels .* TRITON_CACHE_DIR"),
         ("sysconfig.get_path", "none", "FAIL Compiler .* python3-dev"),
         ("strata_kernels.quants.ggml.has_avx2", False, "warn CPU .* no AVX2 .* --strata-libggml"),
-        ("strata_vllm.launch.host_budgets.spare_ram", 12 * GIB, "warn RAM .* may take 12.0 GiB .* SSD"),
+        ("strata_vllm.device.machine.spare_ram", 12 * GIB, "warn RAM .* may take 12.0 GiB .* SSD"),
         ("strata_vllm.device.machine.available_ram", 2 * GIB, "FAIL RAM .* leaves none for experts"),
         ("strata_vllm.device.machine.is_in_ram", True, "warn State .* a reboot empties it"),
     ],
@@ -130,7 +130,7 @@ def test_with_no_gpu_the_cpu_needs_avx2(doctor, monkeypatch):
 def test_the_pinning_limit_is_found_within_the_spare_ram(doctor, cuda, monkeypatch):
     cuda.pinning_limit = 2 * GIB + MIB
     assert "warn Pinning the driver stops at 2,048 MiB" in doctor("--pin", "3 gb")[1]
-    monkeypatch.setattr("strata_vllm.launch.host_budgets.spare_ram", giving(1500 * MIB))
+    monkeypatch.setattr("strata_vllm.device.machine.spare_ram", giving(1500 * MIB))
     assert all("ok Pinning at least 1,500 MiB" in doctor("--pin", size)[1] for size in ("auto", "1T"))
     cuda.pinning_limit = 0
     assert "FAIL Pinning" in doctor()[1] and not cuda.pinned

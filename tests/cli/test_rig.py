@@ -1,6 +1,8 @@
 """NVML and the CUDA driver are pretended. The RAM and the disk are really timed."""
 
 import json
+import re
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,7 +11,10 @@ from benchmarks.pack.writer import write_pack
 from strata_placement.rig_file import parse_rig
 from strata_vllm.cli.main import main
 from strata_vllm.device import cards
+from strata_vllm.launch import planning
+from strata_vllm.launch.probing.rig import probe_rig
 from tests.support.pretended_cards import CARDS, pretend_cards
+from tests.support.tiny_models import tiny_model
 
 
 @pytest.fixture
@@ -32,6 +37,7 @@ def test_hidden_cards_keep_their_places_and_are_neither_touched_nor_planned(cuda
     write_pack(tmp_path / "m.gguf", PackSpec(layers=4, experts=16, vocab=1024), header_only=True)
     monkeypatch.setattr("strata_vllm.device.machine.available_ram", lambda: 64 << 30)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.setattr(planning, "RigProbe", lambda _, folder: Mock(result=lambda: probe_rig(folder)))
     capsys.readouterr()
     main(["plan", str(tmp_path / "m.gguf"), "--json"])
     plan = json.loads(capsys.readouterr().out)
@@ -53,8 +59,9 @@ def test_a_disk_that_cannot_be_written(cuda, tmp_path):
         main(["rig", "--disk", str(tmp_path / "none")])
 
 
-@pytest.mark.parametrize("command", [["rig"], ["plan", "model.gguf"]])
-def test_with_no_gpu_it_says_what_to_do(monkeypatch, command):
+def test_with_no_gpu_it_says_what_to_do(monkeypatch, capsys):
     monkeypatch.setattr(cards, "list_cards", list)
     with pytest.raises(SystemExit, match=r"No NVIDIA GPU is visible.*--rig"):
-        main(command)
+        main(["rig"])
+    main(["plan", str(tiny_model("granitemoe").gguf)])
+    assert re.search(r"layers 0-3 on the CPU.*The CPU, .*No GPU is visible.* --rig", capsys.readouterr().out, re.DOTALL)

@@ -85,7 +85,7 @@ class Worker:
         return report
 
     def count(self, name):
-        return sum(each.value for each in self.transfers.samples(True) if each.family == f"strata_disk_cache_{name}")
+        return sum(each.value for each in self.transfers.samples(True) if each.metric == f"strata_disk_cache_{name}")
 
 
 def agree(first, second):

@@ -13,7 +13,7 @@ def watched(tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_METRICS_FOLDER", str(tmp_path))
     monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(monitor, "os", SimpleNamespace(_exit=exits.append))
-    watcher = monitor.Monitor(probe)
+    watcher = monitor.Monitor(probe, tuple, {}, bool)
     watcher.stop()
 
     def after(seconds):

@@ -43,7 +43,7 @@ def test_an_error_that_nobody_meant_is_no_refusal():
 
 
 def test_the_first_reason_stands(tmp_path, monkeypatch):
-    monkeypatch.setenv("STRATA_REFUSAL_FILE", str(tmp_path / "refusal"))
+    monkeypatch.setenv("STRATA_REFUSAL_FILE", str(tmp_path / "refusal" / "reason"))
     assert isinstance(refusals.why_ended(), refusals.EngineEnded)
 
     refusals.report("The cause.")

@@ -21,7 +21,6 @@ from strata_vllm.engine import retention
 from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
 from strata_vllm.errors import StrataError
 from strata_vllm.launch.scheduling import choose_scheduler
-from strata_vllm.launch.settings import FUNDS_KEY
 from tests.support.managed_card import make_card
 from tests.support.tiny_models import tiny_model
 
@@ -62,7 +61,6 @@ def make_engine(model_config, capacity, is_told=True, others_bytes=0, own=None):
         scheduler_config=SchedulerConfig(
             max_model_len=CONTEXT, is_encoder_decoder=False, max_num_batched_tokens=CONTEXT, max_num_seqs=16
         ),
-        additional_config={FUNDS_KEY: told_headroom(memory, is_told)},
     )
     config.cache_config.num_gpu_blocks = 100
     config.scheduler_config.async_scheduling, config.scheduler_config.scheduler_cls = True, own
@@ -70,6 +68,7 @@ def make_engine(model_config, capacity, is_told=True, others_bytes=0, own=None):
     create = pickle.loads(pickle.dumps(config.scheduler_config)).get_scheduler_cls()  # as in a spawned engine
     groups = [KVCacheGroup.from_layers({str(i): layer}) for i, layer in enumerate([ATTENTION] + [STATE] * 4)]
     scheduler = create(config, KVCacheConfig(100, [], groups), StructuredOutputManager(config), CONTEXT)
+    scheduler.meet_workers(lambda question: [told_headroom(memory, is_told)])
     return SimpleNamespace(scheduler=scheduler, memory=memory, card=rig.card, is_told=is_told)
 
 

@@ -121,7 +121,9 @@ def load(limit, file, num_layers=2, num_experts=512, embedding_bytes=340 * MIB):
     driver = limit_pinning(HostDriver(), limit)
     host, layer_bytes = HostMemory(driver), num_experts * Q4_K_EXPERT.num_bytes
     host.keep_margin(MARGIN)
-    weights = ModelWeights(SimpleNamespace(largest_layer_expert_bytes=layer_bytes), host, driver.device, None)
+    weights = ModelWeights(
+        SimpleNamespace(spec=SimpleNamespace(largest_layer_expert_bytes=layer_bytes)), host, driver.device, None
+    )
     file.touch()
     embedding = weights.hold_embedding(embedding_bytes)
     for _ in range(num_layers):

@@ -9,7 +9,6 @@ from benchmarks.planning.sample_rigs import named_rig
 from strata_placement.options import PlanOptions
 from strata_placement.planner import make_plan
 from strata_vllm.launch.finding.locate import open_checkpoint
-from strata_vllm.models.common.layer_sizes import describe_model
 from strata_vllm.models.common.overriding import with_overrides
 from tests.fuzz.headers import FLOATS, NUMBERS, TEXTS
 from tests.support.planning import alone
@@ -30,7 +29,7 @@ def read(data, folder):
     plain = choices.PickValueInList(_checkpoints())
     checkpoint = with_overrides(plain, _object(choices, list(plain.config), depth=3))
     json.dumps(checkpoint.adjustments, sort_keys=True)
-    make_plan(describe_model(checkpoint), alone(named_rig("equal-pair"), 0), PlanOptions())
+    make_plan(checkpoint.spec, alone(named_rig("equal-pair"), 0), PlanOptions())
 
 
 def _object(choices, keys, depth):

@@ -19,7 +19,6 @@ from strata_placement import stability
 from strata_placement.cost.tables import Tables
 from strata_placement.errors import PlanError
 from strata_placement.options import PlanOptions
-from strata_placement.overrides import PARSERS, parse_options
 from strata_placement.planner import make_plan
 from strata_placement.problem import Problem
 from strata_placement.report.table import format_plan
@@ -33,12 +32,12 @@ from strata_vllm.errors import StrataError
 from strata_vllm.experts.profile import Profile, write_profile
 from strata_vllm.launch import config_file
 from strata_vllm.launch.finding.draft import with_draft
-from strata_vllm.launch.flags import add_flags
+from strata_vllm.launch.hooks import add_flags
+from strata_vllm.launch.settings import Limits, Settings
 from strata_vllm.models.common.checkpoint import describe_gguf
 from strata_vllm.models.common.gguf_model import open_gguf
-from strata_vllm.models.common.layer_sizes import describe_model
 from tests.fuzz import headers, overrides, requests
-from tests.support.planning import alone, flash_next
+from tests.support.planning import alone, flash_next, parse_options
 
 GEOMETRY, SPAN, PAYLOAD = (3, 5), Span(16, b"key"), b"pay"
 PAIR = named_rig("equal-pair")
@@ -68,7 +67,7 @@ def read_gguf(data, folder):
         tokenizer = AutoTokenizer.from_pretrained(files)
     assert max(tokenizer.get_vocab().values()) < model.config["vocab_size"], "a token has no row in the embedding"
     tokenizer.decode(tokenizer.encode("Some text, 12."))
-    format_plan(make_plan(describe_model(checkpoint), alone(PAIR, 0), PlanOptions()))
+    format_plan(make_plan(checkpoint.spec, alone(PAIR, 0), PlanOptions()))
 
 
 def read_profile(data, folder):
@@ -134,8 +133,8 @@ def entry_seeds():
 def read_flags(data, folder):
     """Sizes, and the flags that hold them. Bytes that are not UTF-8 arrive as they do in sys.argv."""
     text = os.fsdecode(data[:200])
-    for name in PARSERS:
-        with suppress(PlanError):
+    for name in (*Settings.model_fields, *Limits.model_fields):
+        with suppress(StrataError):
             parse_options({name: text})
     try:
         assert 0 <= parse_size(text) <= LARGEST

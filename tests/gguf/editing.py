@@ -13,7 +13,7 @@ Kind = gguf.GGUFValueType
 
 
 @dataclass
-class Draft:
+class Editable:
     keys: dict  # name: (value, type[, item type])
     tensors: dict  # name: (array, with rows of bytes unless it is of floats; ggml type)
 
@@ -73,15 +73,15 @@ class Draft:
 def _read(path):
     reader = gguf.GGUFReader(path)
     keys = {name: (field.contents(), *field.types) for name, field in reader.fields.items() if name[:5] != "GGUF."}
-    return Draft(keys, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors})
+    return Editable(keys, {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors})
 
 
-def draft(architecture, path=None):
+def editable(architecture, path=None):
     original = _read(path or tiny_model(architecture).gguf)
-    return Draft(copy.deepcopy(original.keys), dict(original.tensors))
+    return Editable(copy.deepcopy(original.keys), dict(original.tensors))
 
 
 def companion(architecture, **keys):
     """A small file of another kind, as repositories keep beside a model."""
     texts = {"general.architecture": architecture} | {f"general.{key}": value for key, value in keys.items()}
-    return Draft({key: (value, Kind.STRING) for key, value in texts.items()}, {}).add("blk.0.attn_q.weight", 4, 4)
+    return Editable({key: (value, Kind.STRING) for key, value in texts.items()}, {}).add("blk.0.attn_q.weight", 4, 4)

@@ -7,7 +7,7 @@ import pytest
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.shards import NGRAM_TABLE
 from strata_vllm.models.common.gguf_model import open_gguf
-from tests.gguf.editing import Draft, Kind, draft
+from tests.gguf.editing import Editable, Kind, editable
 from tests.support.tiny_models import tiny_model
 
 
@@ -116,16 +116,16 @@ BAD_MODELS = {
 
 @pytest.mark.parametrize("cause", BAD_MODELS)
 def test_bad_model(cause, tmp_path):
-    assert cause in refusal(BAD_MODELS[cause](draft("qwen4exp")).write(tmp_path / "m.gguf"))
+    assert cause in refusal(BAD_MODELS[cause](editable("qwen4exp")).write(tmp_path / "m.gguf"))
 
 
 def test_granite_with_a_shared_expert(tmp_path):
-    model = draft("granitemoe").set("{arch}.expert_shared_feed_forward_length", 64, Kind.UINT32)
+    model = editable("granitemoe").set("{arch}.expert_shared_feed_forward_length", 64, Kind.UINT32)
     assert "GraniteMoeShared" in refusal(model.write(tmp_path / "m.gguf"))
 
 
 def test_text_from_the_file_is_escaped_and_short(tmp_path):
-    message = refusal(named("\x1b[2J" + "a" * 5000, draft("qwen3moe")).write(tmp_path / "m.gguf"))
+    message = refusal(named("\x1b[2J" + "a" * 5000, editable("qwen3moe")).write(tmp_path / "m.gguf"))
     assert r"'\x1b[2Jaaa" in message
     assert "\x1b" not in message
     assert len(message) < len(str(tmp_path)) + 300
@@ -133,7 +133,7 @@ def test_text_from_the_file_is_escaped_and_short(tmp_path):
 
 @pytest.fixture
 def shards(tmp_path):
-    return draft("qwen3moe").write_shards(tmp_path)
+    return editable("qwen3moe").write_shards(tmp_path)
 
 
 @pytest.mark.parametrize("missing", [0, 2])
@@ -152,13 +152,13 @@ def test_renamed_shard(shards):
 
 
 def test_shard_of_another_model(shards, tmp_path):
-    shutil.copy(draft("granitemoe").write_shards(tmp_path / "other", max_tensors=14)[1], shards[1])
+    shutil.copy(editable("granitemoe").write_shards(tmp_path / "other", max_tensors=14)[1], shards[1])
     assert "do not belong together" in refusal(shards[0])
 
 
 def test_shared_table_shard_need_not_be_numbered(tmp_path):
-    model = draft("qwen4exp")
+    model = editable("qwen4exp")
     table = model.tensors[NGRAM_TABLE] = model.tensors.pop(NGRAM_TABLE)
     first, second = model.write_shards(tmp_path, max_tensors=len(model.tensors) - 1)
-    Draft(model.keys, {NGRAM_TABLE: table}).write(second)
+    Editable(model.keys, {NGRAM_TABLE: table}).write(second)
     assert open_gguf(first).ngram_table.path == second

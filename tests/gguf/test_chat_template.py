@@ -8,15 +8,15 @@ from transformers import AutoTokenizer
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers import base, hf
 
-from strata_vllm.engine.registration import register
+from strata_vllm.api.template_log import escape_template_errors
 from strata_vllm.models.common.gguf_model import open_gguf
-from tests.gguf.editing import draft
+from tests.gguf.editing import editable
 
 
 @pytest.fixture
 def render(tmp_path):
     def run(template):
-        path = draft("qwen3moe").set("tokenizer.chat_template", template).write(tmp_path / "m.gguf")
+        path = editable("qwen3moe").set("tokenizer.chat_template", template).write(tmp_path / "m.gguf")
         tokenizer = AutoTokenizer.from_pretrained(open_gguf(path).write_model_folder(tmp_path))
         config = Mock(trust_remote_code=False, tokenizer_revision=None, revision=None, code_revision=None)
         return hf.safe_apply_chat_template(config, tokenizer, [{"role": "user", "content": "hi"}], tokenize=False)
@@ -32,7 +32,7 @@ def test_it_runs_in_the_sandbox(render, template):
 
 def test_its_errors_are_logged_as_one_line_of_text(render, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    register()
+    escape_template_errors()
     with pytest.raises(VLLMValidationError) as caught:
         render(r"{{ raise_exception('\x1b[2J\nINFO %s' + 'a' * 5000) }}")
     base.logger.warning("Chat template warmup failed", exc_info=caught.value)

@@ -11,7 +11,7 @@ from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.stop_tokens import read_stop_ids
 from strata_vllm.launch.finding.locate import open_checkpoint
 from strata_vllm.models.common.gguf_model import open_gguf
-from tests.gguf.editing import Kind, draft
+from tests.gguf.editing import Kind, editable
 from tests.support import llama_cpp
 from tests.support.tiny_models import END_OF_TEXT, tiny_model
 
@@ -21,7 +21,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 def edited(architecture, tmp_path, keys):
     """Keys are the architecture's unless they say otherwise. None drops one."""
-    model = draft(architecture)
+    model = editable(architecture)
     for key, value in keys.items():
         key = key if key.startswith(("general.", "tokenizer.")) else f"{architecture}.{key}"
         if value is None:
@@ -133,7 +133,7 @@ def test_a_key_that_cannot_be_followed_is_refused_by_name(architecture, keys, tm
 )
 def test_ollamas_layout_is_refused_for_what_it_is(change, tmp_path):
     with pytest.raises(StrataError, match="layout of Ollama's own converter"):
-        open_gguf(change(draft("qwen35moe")).write(tmp_path / "sha256-0123"))
+        open_gguf(change(editable("qwen35moe")).write(tmp_path / "sha256-0123"))
 
 
 def stop_texts(tokens, **ids):

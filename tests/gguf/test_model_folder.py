@@ -6,8 +6,9 @@ from strata_vllm.formats.gguf import folder
 from strata_vllm.formats.gguf.header import read_header
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.tokenizer import build_tokenizer, read_vocabulary
+from strata_vllm.models.common.family import splittings
 from strata_vllm.models.common.gguf_model import open_gguf
-from tests.gguf.editing import Kind, draft
+from tests.gguf.editing import Kind, editable
 from tests.support import llama_cpp
 from tests.support.tiny_models import ARCHITECTURES, END_OF_TEXT, tiny_model
 
@@ -19,7 +20,7 @@ def write(model, tmp_path):
 def llama_cpp_tokenizer(name):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
     metadata = read_header(path).metadata | {"tokenizer.ggml.pre": name}
-    return path, build_tokenizer(read_vocabulary(Metadata(path, metadata)))
+    return path, build_tokenizer(read_vocabulary(Metadata(path, metadata), splittings()))
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen35", "starcoder", "gpt-2"])
@@ -54,13 +55,13 @@ def test_chat_template_and_added_tokens(architecture, tmp_path):
 
 
 def test_add_bos(tmp_path):
-    plain = AutoTokenizer.from_pretrained(write(draft("qwen3moe"), tmp_path))
-    model = draft("qwen3moe").set("tokenizer.ggml.add_bos_token", True, Kind.BOOL)
+    plain = AutoTokenizer.from_pretrained(write(editable("qwen3moe"), tmp_path))
+    model = editable("qwen3moe").set("tokenizer.ggml.add_bos_token", True, Kind.BOOL)
     assert AutoTokenizer.from_pretrained(write(model, tmp_path)).encode("fox") == [END_OF_TEXT, *plain.encode("fox")]
 
 
 def test_named_chat_templates(tmp_path):
-    model = draft("qwen3moe").set("tokenizer.chat_templates", ["tool_use"], Kind.ARRAY, Kind.STRING)
+    model = editable("qwen3moe").set("tokenizer.chat_templates", ["tool_use"], Kind.ARRAY, Kind.STRING)
     model.set("tokenizer.chat_template.tool_use", "tools!", Kind.STRING)
     templates = AutoTokenizer.from_pretrained(write(model, tmp_path)).chat_template
     assert set(templates) == {"default", "tool_use"}
@@ -68,7 +69,7 @@ def test_named_chat_templates(tmp_path):
 
 
 def test_generation_config(tmp_path):
-    model = draft("qwen4exp").set("tokenizer.ggml.eot_token_id", 7, Kind.UINT32).set("{arch}.ple.eos_token_id", 9)
+    model = editable("qwen4exp").set("tokenizer.ggml.eot_token_id", 7, Kind.UINT32).set("{arch}.ple.eos_token_id", 9)
     model.set("general.sampling.temp", 0.7, Kind.FLOAT32).set("general.sampling.top_k", 20, Kind.INT32)
     config = GenerationConfig.from_pretrained(write(model, tmp_path))
     assert config.eos_token_id == [END_OF_TEXT + 2, 7, END_OF_TEXT, 9]
@@ -77,7 +78,7 @@ def test_generation_config(tmp_path):
 
 def test_damaged_merge_leaves_no_folder(tmp_path):
     with pytest.raises(StrataError, match="merge 'no such'"):
-        write(draft("qwen3moe").set("tokenizer.ggml.merges", ["no such"]), tmp_path)
+        write(editable("qwen3moe").set("tokenizer.ggml.merges", ["no such"]), tmp_path)
     assert not list(tmp_path.glob("models/*"))
 
 
@@ -85,7 +86,7 @@ def test_folder_is_keyed_by_contents(tmp_path, monkeypatch):
     tiny = tiny_model("qwen3moe")
     first = open_gguf(tiny.gguf).write_model_folder(tmp_path)
     assert first.name.startswith(f"{folder.FORMAT_VERSION}-")
-    assert write(draft("qwen3moe").set("tokenizer.chat_template", "other"), tmp_path) != first
+    assert write(editable("qwen3moe").set("tokenizer.chat_template", "other"), tmp_path) != first
     monkeypatch.delattr(folder, "build_tokenizer")  # reuse must not build again
     assert open_gguf(tiny.quantized).write_model_folder(tmp_path) == first
 

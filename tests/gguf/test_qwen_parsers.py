@@ -10,6 +10,7 @@ from vllm.tool_parsers import ToolParserManager
 from strata_vllm.formats.gguf.header import read_header
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.tokenizer import build_tokenizer, read_vocabulary
+from strata_vllm.models.common.family import splittings
 from tests.support import llama_cpp
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -21,7 +22,7 @@ def test_reasoning_and_a_tool_call_survive_the_tokenizer():
     keys = read_header(path).metadata
     # This file lacks the tags. They take the place of its last padding, which has their type: user-defined.
     keys["tokenizer.ggml.tokens"] = [*keys["tokenizer.ggml.tokens"][: -len(TAGS)], *TAGS]
-    vocabulary = read_vocabulary(Metadata(path, keys))
+    vocabulary = read_vocabulary(Metadata(path, keys), splittings())
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=build_tokenizer(vocabulary))
     request = ChatCompletionRequest(messages=[], tools=[{"type": "function", "function": {"name": "weather"}}])
     assert all(len(tokenizer.encode(tag)) == 1 for tag in TAGS)

@@ -21,7 +21,7 @@ from strata_vllm.formats.gguf.weights import read_bytes
 from strata_vllm.layers.floats import FLOAT_TYPES, read_as
 from strata_vllm.models.common.gguf_draft import open_draft
 from strata_vllm.models.common.gguf_model import open_gguf
-from tests.gguf.editing import Kind, draft
+from tests.gguf.editing import Kind, editable
 from tests.support import llama_cpp
 from tests.support.tiny_models import ARCHITECTURES, as_q8_0, converter_job, tiny_drafted, tiny_model
 
@@ -38,7 +38,7 @@ def state_dict(model):
     state = {name: weight.read_float() for name, weight in model.dense.items()} | model.buffers
     for layer, experts in model.experts.items():
         gate, up, down = map(read_experts, (experts.gate, experts.up, experts.down))
-        if model.architecture == "granitemoe":
+        if model.family.architecture == "granitemoe":
             state[f"model.layers.{layer}.block_sparse_moe.input_linear.weight"] = torch.cat([gate, up], dim=1)
             state[f"model.layers.{layer}.block_sparse_moe.output_linear.weight"] = down
             continue
@@ -88,7 +88,7 @@ def test_fused_experts_and_qkv(tmp_path):
 
 
 def test_separate_forms_of_the_published_packs(tmp_path):
-    model = draft("qwen4exp")
+    model = editable("qwen4exp")
     for merged, first, second, rows in (
         ("attn_qkv_gate", "attn_qkv", "attn_gate", 640),
         ("ssm_beta_alpha", "ssm_beta", "ssm_alpha", 6),
@@ -103,7 +103,7 @@ def test_separate_forms_of_the_published_packs(tmp_path):
 
 
 def test_any_shard_opens_the_whole_model(tmp_path):
-    shards = draft("qwen4exp").write_shards(tmp_path, small_first_shard=True)
+    shards = editable("qwen4exp").write_shards(tmp_path, small_first_shard=True)
     assert len(shards) > 3
     assert {open_gguf(shard).paths for shard in shards} == {tuple(shards)}
     assert_holds_checkpoint(shards[-1], "qwen4exp")
@@ -120,7 +120,7 @@ def test_config_comes_back(architecture, tmp_path):
 
 
 def test_config_of_older_and_yarn_files(tmp_path):
-    model = draft("qwen4exp").drop("{arch}.attention.recurrent_layers")
+    model = editable("qwen4exp").drop("{arch}.attention.recurrent_layers")
     model.set("{arch}.attention.compress_ratios", [0, 0, 0, 8])
     model.set("{arch}.rope.scaling.type", "yarn", Kind.STRING).set("{arch}.rope.scaling.factor", 4.0, Kind.FLOAT32)
     model.set("{arch}.rope.scaling.original_context_length", 1024, Kind.UINT32)
@@ -146,7 +146,7 @@ def test_every_tensor_of_a_draft_comes_back(architecture):
 
 
 def test_mtp_block_is_set_aside(tmp_path):
-    model = draft("qwen35moe").set("{arch}.block_count", 5).set("{arch}.nextn_predict_layers", 1, Kind.UINT32)
+    model = editable("qwen35moe").set("{arch}.block_count", 5).set("{arch}.nextn_predict_layers", 1, Kind.UINT32)
     model.set("{arch}.attention.recurrent_layers", [True, True, True, False, False])
     model.add("blk.4.nextn.enorm.weight", 128).add("blk.4.attn_norm.weight", 128)
     opened = open_gguf(model.write(tmp_path / "m.gguf"))

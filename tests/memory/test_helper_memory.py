@@ -11,7 +11,7 @@ from strata_placement.ledger import SLACK_BYTES, PromptCost
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.device.gauge import Gauge
 from strata_vllm.device.host_memory import HostMemory
-from strata_vllm.engine.helper_cards import HelperCards, sizes_for
+from strata_vllm.engine.helper_cards import open_helpers, sizes_for
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
 from strata_vllm.experts.gpu_runner import GpuExperts
@@ -32,14 +32,18 @@ def make_cards(has_process_figure=True, capacity=4 * GIB):
     card.capability = (8, 6)
     if has_process_figure:
         card.process_bytes = lambda pid: CONTEXT + driver.used_bytes
-    gauge = Gauge(card, STAGE_CAP)
-    cards = HelperCards([AssignedCard(card, HELPER_CAP, RESERVE)], gauge, cache_limit=None)
+    gauge = Gauge(card, STAGE_CAP, None)
+    cards = [(AssignedCard(name="", index=0, reserve=RESERVE), Gauge(card, HELPER_CAP, gauge))]
     card.others_bytes = CONTEXT
     layers = [HostExperts(ExpertShape(1024, 512, F16, F16, F16), 16).allocate(host) for _ in range(14)]
     cache = ExpertCache(driver, ExpertStore(layers, host))
-    helpers = cards.open(lambda index: driver, driver, cache, host, torch.bfloat16, sizes_for(2, 16, 64))
-    memory = VramManager(driver, gauge, GpuExperts(driver, cache, 16, helpers=helpers), RESERVE, PromptCost(0, 1), 64)
-    memory.helpers = cards.memories
+    memories = open_helpers(
+        cards, lambda index: driver, driver, cache, host, torch.bfloat16, sizes_for(2, 16, 64), None
+    )
+    helpers = [each.helper for each in memories]
+    memory = VramManager(
+        driver, gauge, GpuExperts(driver, cache, 16, helpers=helpers), RESERVE, PromptCost(0, 1), 64, memories
+    )
     memory.open()
     return SimpleNamespace(driver=driver, card=card, stage=cache, helper=helpers[0], memory=memory)
 

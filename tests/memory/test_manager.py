@@ -9,7 +9,7 @@ import torch
 from strata_placement.ledger import SLACK_BYTES
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.experts.pools import PAGE_BYTES
-from strata_vllm.memory import manager
+from strata_vllm.memory import low_warning, manager
 from strata_vllm.memory.kv_pages import KvPages
 from strata_vllm.memory.token_buffers import TokenBuffer
 from tests.support.host_driver import HostDriver
@@ -25,7 +25,8 @@ def rig():
 
 @pytest.fixture
 def log(caplog, monkeypatch):
-    monkeypatch.setattr(manager, "logger", logging.getLogger("manager"))
+    for module in (manager, low_warning):
+        monkeypatch.setattr(module, "logger", logging.getLogger("manager"))
     caplog.set_level(logging.INFO)
     return caplog
 
@@ -100,7 +101,8 @@ def test_conversations_take_pages_as_they_use_them_and_start_from_zeros(rig):
 
 def test_chunk_sized_buffers_have_memory_only_during_a_prompt(rig):
     rows, scratch = torch.empty(32768, 2048, dtype=torch.int32), torch.empty(48 * MIB, dtype=torch.uint8)
-    buffers = rig.memory.token_buffers = [TokenBuffer(rig.driver, rows, 8192), TokenBuffer(rig.driver, scratch, 0)]
+    buffers = [TokenBuffer(rig.driver, rows, 8192), TokenBuffer(rig.driver, scratch, 0)]
+    rig.memory.admit(*buffers)
 
     rig.memory.prepare(4096, True, 0)
     rows[:4096] = torch.arange(4096)[:, None]
@@ -111,7 +113,7 @@ def test_chunk_sized_buffers_have_memory_only_during_a_prompt(rig):
 
 
 def test_a_prompts_own_buffers_do_not_shorten_the_chunk(rig):
-    rig.memory.token_buffers = [TokenBuffer(rig.driver, torch.empty(32768, 8192, dtype=torch.int32), 32768)]
+    rig.memory.admit(TokenBuffer(rig.driver, torch.empty(32768, 8192, dtype=torch.int32), 32768))
     rig.memory.prepare(300, True, 0)
     chunk, headroom = rig.memory.chunk, rig.memory.headroom
 

@@ -1,20 +1,16 @@
 import random
 
-from strata_placement import estimates
 from strata_placement.ledger import PoolDemand, PromptCost, choose_chunk, conversation_limit, share_slots
 from strata_placement.sizes import GIB, MIB
+from tests.support.planning import flash_next
 
 COST = PromptCost(fixed=1500 * MIB, per_token=256 * 1024)
-FLASH_NEXT = {
-    "num_hidden_layers": 48, "hidden_size": 2560, "num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 256,
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 12,
-    "linear_num_value_heads": 48, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
-}  # fmt: skip
 
 
 def test_flash_nexts_published_conversation_sizes():
-    assert estimates.conversation_bytes(FLASH_NEXT, 0) == 108 * MIB
-    assert estimates.conversation_bytes(FLASH_NEXT, 262144) == 108 * MIB + 6 * GIB
+    layers = flash_next("iq3_s").layers
+    assert sum(layer.state_bytes for layer in layers) == 108 * MIB
+    assert sum(layer.kv_values for layer in layers) * 2 * 262144 == 6 * GIB
 
 
 def test_the_chunk_follows_what_can_be_lent():

@@ -6,10 +6,10 @@ import pytest
 from benchmarks.planning.sample_rigs import GPUS, H200, named_rig
 from strata_placement.errors import PlanError
 from strata_placement.options import WORKLOADS, GpuChoice, PlanOptions
-from strata_placement.overrides import parse_options
 from strata_placement.rig import Rig
 from strata_placement.sizes import GIB, MIB
-from tests.support.planning import flash_next, plan_for
+from strata_vllm.errors import StrataError
+from tests.support.planning import flash_next, parse_options, plan_for
 
 pytestmark = pytest.mark.xdist_group("planner")
 
@@ -44,8 +44,7 @@ def test_values_as_people_type_them():
         ({"gpus": "7"}, "--strata-gpus: '7' matches 0 cards. Choose from 0 (RTX 4090), 1"),
         ({"gpus": "GPU-a"}, "'GPU-a' matches 5 cards"),
         ({"gpus": "0,GPU-a0"}, "lists GPU 0 (RTX 4090) more than once"),
-        ({"gpus": "0:30GiB"}, "asks for 30.0 GiB of GPU 0 (RTX 4090), which has 24,564 MiB"),
-        ({"gpus": "0:16GiB,0:16GiB"}, "asks for 32.0 GiB of GPU 0"),
+        ({"gpus": "0:16GiB,0:16GiB"}, "asks for 32.0 GiB of GPU 0 (RTX 4090), which has 24,564 MiB"),
         ({"gpus": "0:1G," * 8 + "0:1G"}, "names 9 cards, and a plan has at most 8"),
         ({"gpus": "0:6GiB"}, "is capped at 6,144 MiB, which is"),
         ({"gpus": "2,3"}, "No card can run the model's layers. GPU 2 (RTX 2080 Ti) cannot: it is a Turing card"),
@@ -73,12 +72,12 @@ def test_values_as_people_type_them():
         ({"max_model_len": "1M"}, "--max-model-len is 1,048,576, but the model's context is 262,144"),
         ({"max_num_seqs": "0"}, "--max-num-seqs: '0' is not a whole number"),
         ({"kv_cache_dtype": "q8_0"}, "--kv-cache-dtype: 'q8_0' is not a choice"),
-        ({"splits": "2"}, "no flag --strata-splits"),
+        ({"splits": "2"}, "no setting 'splits'"),
     ],
     ids=str,
 )
 def test_a_wrong_override_is_refused(flags, message):
-    with pytest.raises(PlanError, match=re.escape(message)):
+    with pytest.raises((PlanError, StrataError), match=re.escape(message)):
         plan_for("iq3_s", RIG, **flags)
 
 
@@ -104,6 +103,11 @@ def test_what_the_host_or_the_model_lacks_is_refused():
 )
 def test_overrides_are_followed_however_slow(flags, expected):
     assert layout(plan_for("iq3_s", RIG, **flags)) == expected
+
+
+def test_a_cap_above_what_the_card_has_is_only_a_bound():
+    (capped,), (free,) = (plan_for("iq3_s", RIG, gpus=gpus).stages for gpus in ("4:12GiB", "4"))
+    assert (capped.ledger, capped.card.cap, capped.card.is_capped) == (free.ledger, 12 * GIB, False)
 
 
 def test_a_given_order_leaves_the_cuts_to_the_search():

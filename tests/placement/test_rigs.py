@@ -66,7 +66,7 @@ def test_a_turing_card_helps_and_the_plan_says_why():
 
 def test_a_turing_card_is_a_stage_for_a_model_that_runs_in_float16():
     model = flash_next("iq3_s")
-    model = replace(model, config=model.config | {"hc_count": None})
+    model = replace(model, needs_bfloat16=False)
     assert gpus_of(plan_for(model, alone(named_rig("fast-small-turing-big"), 1)).stages) == [0]
 
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.harness.endpoint import EndpointError
 from benchmarks.harness.metrics import metric, wait_until
-from tests.gguf.editing import draft
+from tests.gguf.editing import editable
 from tests.support.serving import TOLERANCE, check_answers, serving
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
@@ -57,8 +57,8 @@ def test_only_changed_bytes_stop_a_server(form, device, tmp_path):
     """With YaRN as model cards write it, most experts on disk and, for the GGUF, a draft of 24 experts."""
     tiny, drafted = tiny_model("qwen35moe"), tiny_drafted("qwen35moe")
     if form == "gguf":
-        model = weights = draft("qwen35moe").set("{arch}.context_length", 64).write(tmp_path / "m.gguf")
-        files = [model, with_more_experts(draft("qwen35moe", drafted.gguf), 24).write(tmp_path / "mtp-m.gguf")]
+        model = weights = editable("qwen35moe").set("{arch}.context_length", 64).write(tmp_path / "m.gguf")
+        files = [model, with_more_experts(editable("qwen35moe", drafted.gguf), 24).write(tmp_path / "mtp-m.gguf")]
     else:
         model = shutil.copytree(drafted.folder, tmp_path / "model")
         files = [weights := model / "model.safetensors"]

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from strata_placement.host_shares import share_ram, share_threads
+from strata_placement.model import Layer, Weights
+from strata_placement.options import PlanOptions
 from strata_placement.sizes import GIB, MIB
-from strata_vllm.device.cards import Card
 from strata_vllm.engine.executor import StageExecutor, block_shares
-from strata_vllm.launch.assigning import share_ram, share_threads
 from strata_vllm.spec.launch import AssignedCard, Assignment
 from strata_vllm.stages import peers
 from strata_vllm.stages.gauge import StageGauge
@@ -17,9 +18,14 @@ from tests.support.host_driver import HostDriver, PretendCard
 
 
 def test_each_stage_holds_a_like_share_of_its_experts_in_ram():
-    experts, embeddings = [[100] * 3, [100] * 9, [100]], [50, 0, 0]
-    assert share_ram(850, experts, embeddings) == [50 + 100 + 100, 100 + 400, None]
-    assert share_ram(2000, experts, embeddings) == [None] * 3
+    model = SimpleNamespace(layers=[Layer(experts=Weights(100))] * 13, embedding_bytes=50)
+
+    def share(total):
+        problem = SimpleNamespace(model=model, ram_for_weights=lambda *_: total, options=PlanOptions())
+        return share_ram(problem, [range(3), range(3, 12), range(12, 13)], has_draft=False)
+
+    assert share(850) == (50 + 100 + 100, 100 + 400, None)
+    assert share(2000) == (None,) * 3
 
 
 def test_stages_that_run_together_use_no_more_threads_than_one_would():
@@ -33,12 +39,13 @@ def test_a_stages_block_is_as_large_as_its_largest_group():
 
 
 def test_each_process_starts_with_its_own_card_first(monkeypatch):
-    def card(index, device_index=0):
-        return AssignedCard(Card(index, "", "", (8, 9), GIB), None, 0, device_index)
+    def stage(*indices):
+        own, *helpers = (AssignedCard(name="", index=index, reserve=0) for index in indices)
+        return Assignment.model_construct(card=own, helpers=helpers)
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     executor, seen = object.__new__(StageExecutor), []
-    executor._assignments = [Assignment(card(2), 0, 1, 0, helpers=(card(0, 1), card(2))), Assignment(card(1), 1, 2, 0)]
+    executor._assignments = [stage(2, 0, 2), stage(1)]
 
     executor._start_workers_concurrently(lambda rank: (rank, os.environ["CUDA_VISIBLE_DEVICES"]), seen)
 
@@ -49,7 +56,7 @@ def test_a_stage_is_not_charged_for_another_on_its_gpu(monkeypatch):
     """NVML gives no figure for a process here. The other stage started CUDA first, and a third is on another GPU."""
     card = PretendCard(HostDriver(capacity=24 * GIB))
     card.others_bytes = 900 * MIB
-    gauge = StageGauge(card, cap=8 * GIB)
+    gauge = StageGauge(card, cap=8 * GIB, owner=None)
     gauge.own_bytes = lambda: 2 * GIB
     card.others_bytes = (5 * GIB + 900 * MIB) + (2 * GIB + 900 * MIB)
     monkeypatch.setattr(peers, "gather", lambda own: [(card.index, 24 * GIB, 5 * GIB), own, (0, 48 * GIB, GIB)])

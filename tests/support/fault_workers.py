@@ -50,7 +50,7 @@ class LateHost:
         is_decode = 0 < step.total_num_scheduled_tokens <= 4 and not step.scheduled_new_reqs
         if not (is_decode and take(f"late-host-{self.rank}")):
             return super().execute_model(step)
-        lane = self.experts.lane
+        lane = self.runtime.card.experts.lane
         stall_while(lane, lambda: not lane.late_part)
         # As in a graph, which a simulated card lacks.
         with running_clock(), mock.patch("strata_kernels.host.mailbox.wait_on_host"):
@@ -60,15 +60,19 @@ class LateHost:
 class Faulty(LateHost):
     """Faults strike in the third layer's experts, when earlier layers have already advanced their state."""
 
-    def _expert_runner(self):
-        run = super()._expert_runner()
+    def load_model(self, **kwargs):
+        super().load_model(**kwargs)
+        run = self._run_experts()
 
         def run_or_fail(layer, x, ids, weights):
             if layer == 2:
                 self.strike(x)
             return run(layer, x, ids, weights)
 
-        return run_or_fail
+        self.runtime.weights.run_experts = run_or_fail
+
+    def _run_experts(self):
+        return self.runtime.weights.run_experts
 
     def strike(self, x):
         if take("out-of-memory-in-prompt" if len(x) > 4 else "out-of-memory-in-decode"):

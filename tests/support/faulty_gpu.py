@@ -2,12 +2,12 @@
 
 import torch
 
-from strata_vllm.engine.gpu_worker import GpuWorker
+from strata_vllm.engine.worker import StrataWorker
 from strata_vllm.monitoring import monitor
 from tests.support.fault_workers import Faulty
 
 
-class FaultyGpuWorker(Faulty, GpuWorker):
+class FaultyGpuWorker(Faulty, StrataWorker):
     def strike(self, x):
         monitor.REPORT_SECONDS = 8.0
         if torch.cuda.is_current_stream_capturing():

@@ -9,12 +9,12 @@ from strata_vllm.monitoring import monitor
 from tests.support.fault_workers import CrowdedCard, faults, take
 
 if torch.cuda.is_available():
-    from strata_vllm.engine.gpu_worker import GpuWorker
+    from strata_vllm.engine.worker import StrataWorker
 
-    class Base(GpuWorker):
-        def _open_card(self):
+    class Base(StrataWorker):
+        def open_card(self, assigned):
             monitor.REPORT_SECONDS = 8.0
-            return CrowdedCard(super()._open_card(), faults() / f"crowded-{self.rank}")
+            return CrowdedCard(super().open_card(assigned), faults() / f"crowded-{self.rank}")
 
 else:
     from tests.support.simulated_card import QuickSimulatedWorker as Base
@@ -24,7 +24,7 @@ class FaultyStage(Base):
     def load_model(self, **kwargs):
         super().load_model(**kwargs)
         runner = self.model_runner
-        self._strike_after(self.weights, "run_experts", lambda *args: "prompt")  # decoding replays a graph
+        self._strike_after(self.runtime.weights, "run_experts", lambda *args: "prompt")  # decoding replays a graph
         self._strike_after(runner, "prepare_attn", lambda batch: None if batch.has_prefill else "decode")
         self._strike_after(runner, "sample", lambda *args: "sampling")
 
@@ -35,10 +35,12 @@ class FaultyStage(Base):
                 print(step.total_num_scheduled_tokens, file=steps)
         return super().execute_model(step)
 
-    def headroom(self):
-        path = faults() / f"headroom-{self.rank}"
-        changes = json.loads(path.read_text()) if path.exists() else {}
-        return [headroom._replace(**changes) for headroom in super().headroom()]
+    def initialize_from_config(self, config):
+        super().initialize_from_config(config)
+        path, stock = faults() / f"headroom-{self.rank}", self.steps.headroom
+        self.steps.headroom = lambda: [
+            each._replace(**json.loads(path.read_text()) if path.exists() else {}) for each in stock()
+        ]
 
     def _strike_after(self, owner, name, fault):
         stock = getattr(owner, name)

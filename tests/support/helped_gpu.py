@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from strata_vllm.engine import helper_cards
-from strata_vllm.engine.gpu_worker import GpuWorker
+from strata_vllm.engine.worker import StrataWorker
 from strata_vllm.experts.lanes.helper import speeds
 from tests.support.helpers import speeds_of
 from tests.support.small_stage import keep_stage_small
 
 
-class HelpedGpuWorker(GpuWorker):
+class HelpedGpuWorker(StrataWorker):
     def init_device(self):
         helper_cards.measure_helper = lambda *args: replace(speeds_of(), fill=speeds.measure_helper(*args).fill)
         keep_stage_small()

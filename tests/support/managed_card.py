@@ -25,7 +25,8 @@ def make_card(cap=None, capacity=GIB, reserve=RESERVE):
     card, shape = PretendCard(driver), ExpertShape(1024, 512, F16, F16, F16)
     layers = [HostExperts(shape, 16).allocate(HostMemory(driver)) for _ in range(14)]
     experts = GpuExperts(driver, ExpertCache(driver, ExpertStore(layers, HostMemory(driver))), max_decode_tokens=16)
-    memory = manager.VramManager(driver, Gauge(card, cap), experts, reserve, PromptCost(64 * MIB, 32 * 1024), 32768)
+    cost = PromptCost(64 * MIB, 32 * 1024)
+    memory = manager.VramManager(driver, Gauge(card, cap, None), experts, reserve, cost, 32768, helpers=())
     tensor = SimpleNamespace(size=100 * BLOCK, block_stride=BLOCK)
-    memory.kv = KvPages(driver, SimpleNamespace(kv_cache_tensors=[tensor], num_blocks=100), layers_outermost=False)
+    memory.admit(KvPages(driver, SimpleNamespace(kv_cache_tensors=[tensor], num_blocks=100), layers_outermost=False))
     return SimpleNamespace(driver=driver, card=card, cache=experts.cache, memory=memory)

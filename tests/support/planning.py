@@ -3,12 +3,15 @@
 import functools
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from benchmarks.planning.sample_rigs import read_model, write_headers
 from strata_placement.errors import PlanError
-from strata_placement.overrides import parse_options
 from strata_placement.planner import make_plan
 from strata_placement.rig import Rig
+from strata_vllm.device import cards, machine
+from strata_vllm.launch import planning
+from strata_vllm.launch.settings import Limits, Settings
 
 
 @functools.cache
@@ -24,6 +27,28 @@ def pack_path(pack):
 @functools.cache
 def flash_next(pack):
     return read_model(pack_path(pack))
+
+
+def parse_options(flags):
+    limits = {name: value for name, value in flags.items() if name in Limits.model_fields}
+    settings = Settings.parse({name: value for name, value in flags.items() if name not in limits})
+    return settings.for_planner(**dict(Limits.parse(limits)))
+
+
+def pretend_rig(monkeypatch, rig):
+    """NVML and the probe both find it. Returns the probes that are started."""
+    found = [cards.Card(i, gpu.uuid, gpu.name, gpu.capability, gpu.vram_mib << 20) for i, gpu in enumerate(rig.gpus)]
+    probes = []
+
+    def probe(measured, folder):
+        probes.append([card.index for card in measured])
+        return SimpleNamespace(result=lambda: rig, close=lambda: None)
+
+    monkeypatch.setattr(cards, "list_cards", lambda: found)
+    monkeypatch.setattr(cards.Card, "free_bytes", lambda card: card.total_bytes - (rig.gpus[card.index].used_mib << 20))
+    monkeypatch.setattr(machine, "available_ram", lambda: int(rig.host.ram_gib * 2**30))
+    monkeypatch.setattr(planning, "RigProbe", probe)
+    return probes
 
 
 def plan_for(model, rig, state_dir=None, **flags):

@@ -6,7 +6,7 @@ They keep no state between tokens, and interpreting them takes most of the time 
 import torch
 from vllm.models.qwen4_exp.nvidia import hyperconnection
 
-from strata_vllm.device.cpu.worker import CpuWorker
+from strata_vllm.engine.worker import StrataWorker
 
 
 def _by_stream(values, count):
@@ -37,7 +37,7 @@ def _silu(values, count):
     return torch.nn.functional.silu(values.float() / count).to(values.dtype)
 
 
-class QuickWorker(CpuWorker):
+class QuickWorker(StrataWorker):
     def load_model(self, **kwargs):
         hyperconnection.grouped_gemma_rmsnorm, hyperconnection.hc_combine = _norm, _combine
         hyperconnection.hc_combine_norm, hyperconnection.hc_gate_mix = _combine_and_norm, _mix

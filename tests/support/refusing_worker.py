@@ -3,22 +3,16 @@
 import os
 import signal
 
-import torch
-
+from strata_vllm.engine.worker import StrataWorker
 from strata_vllm.errors import StrataError
-
-if torch.cuda.is_available():
-    from strata_vllm.engine.gpu_worker import GpuWorker as Base
-else:
-    from strata_vllm.device.cpu.worker import CpuWorker as Base
 
 REASON = "The test refuses. Do something else."
 
 
-class RefusingWorker(Base):
+class RefusingWorker(StrataWorker):
     def _fail_in(self, place):
         wanted, _, how = os.environ["FAILS_IN"].partition(":")
-        if place == wanted and self.rank == len(self.assignments) - 1:
+        if place == wanted and self.rank == len(self.read_launch().stages) - 1:
             if how == "stopped":
                 os.kill(os.getppid(), signal.SIGTERM)
                 return
@@ -30,11 +24,11 @@ class RefusingWorker(Base):
         self._fail_in("load")
         super().load_model(**kwargs)
 
-    def determine_available_memory(self):
+    def determine_available_memory(self, *args):
         self._fail_in("sizing")
-        return super().determine_available_memory()
+        return super().determine_available_memory(*args)
 
-    def _execute(self, step):
-        if self.monitor:
-            self._fail_in("step")
-        return super()._execute(step)
+    def compile_or_warm_up_model(self):
+        times, run = super().compile_or_warm_up_model(), self.steps.run
+        self.steps.run = lambda step: self._fail_in("step") or run(step)
+        return times

@@ -1,6 +1,6 @@
 """A simulated card whose rehearsal is a real card's: every step, and no Triton launch. Fresh memory is junk there."""
 
-from tests.support.simulated_card import EVERY_STEP, QuickSimulatedWorker  # isort: skip
+from tests.support.simulated_card import EVERY_SHAPE, QuickSimulatedWorker  # isort: skip
 
 from contextlib import contextmanager
 
@@ -30,6 +30,6 @@ class RehearsingWorker(QuickSimulatedWorker):
         Compilers.rehearsing, torch.empty = _without_launches, _junk
         super().init_device()
 
-    def _warm_up_steps(self, worker, longest):
+    def _warm_up_shapes(self, runtime, longest):
         prompts.LOGPROB_COUNTS = (1, 16)
-        return EVERY_STEP(worker, 1200)
+        return EVERY_SHAPE(runtime, 1200)

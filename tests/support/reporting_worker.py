@@ -10,13 +10,14 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 
-from strata_vllm.engine.gpu_worker import GpuWorker
+from strata_vllm.engine.worker import StrataWorker
+from strata_vllm.models.common.handover import take_over_checkpoint
 from tests.support.stand_in_machine import MARK
 
 
-class ReportingWorker(GpuWorker):
+class ReportingWorker(StrataWorker):
     def init_device(self):
-        self.choose_kernels()
+        take_over_checkpoint(self.read_launch().model, wants_draft=False).family.patch_vllm(has_gpu=True)
         get_model_cls(self.model_config)
         with set_current_vllm_config(self.vllm_config):
             print(MARK + json.dumps(self._choices()), flush=True)

@@ -53,9 +53,9 @@ _reply = contextvars.ContextVar("reply", default=None)
 
 def write_model(path):
     """For speed it has one layer, and its last merged tokens give way to the markup of a call."""
-    from tests.gguf.editing import draft
+    from tests.gguf.editing import editable
 
-    model = draft("qwen3moe").set("tokenizer.chat_template", STRICT_TEMPLATE).set("{arch}.block_count", 1)
+    model = editable("qwen3moe").set("tokenizer.chat_template", STRICT_TEMPLATE).set("{arch}.block_count", 1)
     model.keep(lambda name: not name.startswith(("blk.1.", "blk.2.", "blk.3.")))
     tokens, types, merges = (model.keys[f"tokenizer.ggml.{key}"][0] for key in ("tokens", "token_type", "merges"))
     del merges[-4:]

@@ -1,55 +1,69 @@
-"""The GPU worker's memory handling and tiers on a pretended card: interpreted kernels, and the system's own pages."""
+"""The worker on a pretended card: interpreted kernels, and the system's own pages."""
 
-from strata_vllm.device.cpu.worker import PatchedCpuWorker  # isort: skip
+from strata_vllm.engine.worker import StrataWorker  # isort: skip
 
 from strata_kernels.experts import compute
 from strata_kernels.matmul.dense import Tiling
-from strata_vllm.engine import elastic_worker
-from strata_vllm.engine.elastic_worker import ElasticWorker
+from strata_vllm.engine import build
 from strata_vllm.engine.warmup import prompts
 from strata_vllm.experts import store
 from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.monitoring import monitor
+from strata_vllm.spec.launch import AssignedCard
 from tests.support.fault_workers import CrowdedCard, Faulty, faults
 from tests.support.host_driver import HostDriver, PretendCard, limit_pinning
 
-EVERY_STEP = prompts._steps
+EVERY_SHAPE = prompts.every_shape
 
 
-class SimulatedWorker(Faulty, ElasticWorker, PatchedCpuWorker):
-    def _open_card(self):
+class SimulatedWorker(Faulty, StrataWorker):
+    helpers = ()
+
+    def read_launch(self):
+        """The plan, which saw no GPU, with a card for each stage."""
+        launch = super().read_launch()
+        cards = {"card": AssignedCard(name="a pretended card", index=0, reserve=700 << 20), "helpers": self.helpers}
+        return launch.model_copy(update={"stages": tuple(stage.model_copy(update=cards) for stage in launch.stages)})
+
+    def init_device(self):
         monitor.REPORT_SECONDS = 8.0
         prompts.MEASURED_TOKENS, prompts.LOGPROB_COUNTS = 3, (1,)  # nothing is compiled, and long prompts take minutes
-        prompts._steps = self._warm_up_steps
-        compute.matvec_tiling = lambda qtype, num_columns: Tiling(128, 4, 4)  # the interpreter pays by the program
-        compute.ExpertPass.run_window = compute.ExpertPass.run_lane  # whose programs can be made that large
+        prompts.every_shape = self._warm_up_shapes
+        self._use_quick_kernels()
         self._host_driver = HostDriver(capacity=2 << 30, granule=1 << 16)
+        super().init_device()
+
+    def open_card(self, assigned):
         card = PretendCard(self._host_driver)
         card.index += self.rank
         return CrowdedCard(card, faults() / f"crowded-{self.rank}")
 
-    def _warm_up_steps(self, worker, longest):
-        """Stages must stay in step through all of them. Alone, they would only take time."""
-        return EVERY_STEP(worker, longest)[: None if self.stage else 2]
-
-    def _open_driver(self):
+    def open_driver(self, device_index):
         return self._host_driver
+
+    def _use_quick_kernels(self):
+        compute.matvec_tiling = lambda qtype, num_columns: Tiling(128, 4, 4)  # the interpreter pays by the program
+        compute.ExpertPass.run_window = compute.ExpertPass.run_lane  # whose programs can be made that large
+
+    def _warm_up_shapes(self, runtime, longest):
+        """Stages must stay in step through all of them. Alone, they would only take time."""
+        return EVERY_SHAPE(runtime, longest)[: None if runtime.stage else 2]
 
 
 class LittlePinningSimulatedWorker(SimulatedWorker):
     """Its driver pins nothing but the margin, so the tiny model's experts get the smallest ring."""
 
-    def _open_driver(self):
-        elastic_worker.PINNED_MARGIN, store.SMALLEST_RING = 4 << 20, 5
-        return limit_pinning(self._host_driver, elastic_worker.PINNED_MARGIN)
+    def open_driver(self, device_index):
+        build.PINNED_MARGIN, store.SMALLEST_RING = 4 << 20, 5
+        return limit_pinning(self._host_driver, build.PINNED_MARGIN)
 
-    def _warm_up_steps(self, worker, longest):
-        return EVERY_STEP(worker, longest)[:2]
+    def _warm_up_shapes(self, runtime, longest):
+        return EVERY_SHAPE(runtime, longest)[:2]
 
 
 class QuickSimulatedWorker(SimulatedWorker):
     """Only the memory handling. Interpreting the experts of whole windows would take minutes."""
 
-    def _expert_runner(self):
-        super()._expert_runner()
-        return CpuExperts(self.host_side.store, self.host_side.team, self.host_side.routers)
+    def _run_experts(self):
+        host = self.runtime.host
+        return build.for_every_layer(self.runtime, CpuExperts(host.store, host.team, host.routers))

@@ -16,7 +16,7 @@ MARK, WORKER = "CHOICES ", "tests.support.reporting_worker.ReportingWorker"
 class Start:
     log: str
     status: int
-    has_started_cuda: bool  # in any of its processes
+    has_started_cuda: bool  # in any of its processes but the probe, which exists to do that
 
     @property
     def choices(self):
@@ -46,4 +46,5 @@ def run_on(cards, folder, command, env=None):
     done = subprocess.run(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
     )
-    return Start(done.stdout, done.returncode, (folder / "cuda.log").exists())
+    starters = (folder / "cuda.log").read_text().splitlines() if (folder / "cuda.log").exists() else []
+    return Start(done.stdout, done.returncode, any("strata_vllm.cli" not in command for command in starters))

@@ -1,12 +1,11 @@
 /* Built as both libnvidia-ml.so.1 and libcuda.so.1. NVML describes the cards in STAND_IN_CARDS, as in "75:11,120:16"
    (capability and GiB), and a driver for the version in STAND_IN_CUDA.
-   CUDA has no device, and writes the id of each process that starts it to STAND_IN_CUDA_LOG. */
+   CUDA has no device, and writes the command line of each process that starts it to STAND_IN_CUDA_LOG. */
 
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { SUCCESS = 0, NVML_NOT_SUPPORTED = 3, NVML_NOT_FOUND = 6 };
 enum { CUDA_NOT_INITIALIZED = 3, CUDA_NO_DEVICE = 100, CUDA_NOT_FOUND = 500 };
@@ -66,7 +65,10 @@ int nvmlDeviceGetMemoryInfo(Card *card, uint64_t *total_free_used) {
 
 int cuInit(unsigned flags) {
     FILE *log = fopen(getenv("STAND_IN_CUDA_LOG"), "a");
-    fprintf(log, "%d\n", getpid());
+    FILE *command = fopen("/proc/self/cmdline", "r");
+    for (int letter; (letter = fgetc(command)) != EOF;) fputc(letter && letter != '\n' ? letter : ' ', log);
+    fputc('\n', log);
+    fclose(command);
     fclose(log);
     return CUDA_NO_DEVICE;
 }

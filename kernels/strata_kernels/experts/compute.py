@@ -266,8 +266,8 @@ class ExpertPass:
     def run_decode(self, lanes: torch.Tensor, lane: int) -> None:
         """`run_lane` or `run_window`, whichever suits the batch."""
         gated = self._halves[0]
-        decodes_pairs = gated.x.dtype == torch.bfloat16 and not gated.qtypes[0].is_float  # quicker even for one token
-        is_window = (len(self.ids) > 1 or decodes_pairs) and gated.projection.rows % 8 == 0  # it loads eight at a time
+        decodes_half2 = gated.x.dtype == torch.bfloat16 and not gated.qtypes[0].is_float  # quicker even for one token
+        is_window = (len(self.ids) > 1 or decodes_half2) and gated.projection.rows % 8 == 0  # it loads eight at a time
         (self.run_window if is_window else self.run_lane)(lanes, lane)
 
     def run_lane(self, lanes: torch.Tensor, lane: int) -> None:

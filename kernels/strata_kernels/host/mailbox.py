@@ -8,8 +8,8 @@ host takes no new request and no kernel waits, so the steps under way end at onc
 """
 
 import time
-from enum import IntEnum
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import triton
@@ -25,14 +25,13 @@ PATIENCE_SECONDS = 1.5  # a display's watchdog resets the card after 2 s on Wind
 POLL_SECONDS = 20e-6
 
 
-Flag: Any = IntEnum("Flag", enum("flag"))
-NUM_FLAGS, EXPECTED = enum("mailbox_size")["NUM_FLAGS"], tl.constexpr(enum("mailbox_size")["MOST_EXPECTED"])
-_POSTED, _LOCATED, _COMPUTED, _GAVE_UP_ON = (
-    tl.constexpr(flag.value) for flag in (Flag.POSTED, Flag.LOCATED, Flag.COMPUTED, Flag.GAVE_UP_ON)
+Flag, _SIZES = SimpleNamespace(**enum("flag")), enum("mailbox_size")
+NUM_FLAGS, EXPECTED = _SIZES["NUM_FLAGS"], tl.constexpr(_SIZES["MOST_GUESSES"])
+_POSTED, _LOCATED, _COMPUTED, _GAVE_UP_ON = map(
+    tl.constexpr, (Flag.POSTED, Flag.LOCATED, Flag.COMPUTED, Flag.GAVE_UP_ON)
 )
-_LAYER, _NUM_TOKENS, _TOP_K, _HAS_CPU_WORK, _NUM_EXPECTED = (
-    tl.constexpr(flag.value) for flag in (Flag.LAYER, Flag.NUM_TOKENS, Flag.TOP_K, Flag.HAS_CPU_WORK, Flag.NUM_EXPECTED)
-)
+_LAYER, _NUM_TOKENS, _TOP_K = map(tl.constexpr, (Flag.LAYER, Flag.NUM_TOKENS, Flag.TOP_K))
+_HAS_CPU_WORK, _NUM_EXPECTED = map(tl.constexpr, (Flag.HAS_CPU_WORK, Flag.NUM_EXPECTED))
 
 
 class Mailbox(NamedTuple):

@@ -10,7 +10,7 @@ import triton.language as tl
 from strata_kernels.host.mailbox import Flag, patience, publish, wait_for, wait_on_host
 from strata_kernels.host.row_reader import RowReader
 
-_POSTED, _NUM_ROWS, _READ = (tl.constexpr(flag.value) for flag in (Flag.ROWS_POSTED, Flag.NUM_ROWS, Flag.ROWS_READ))
+_POSTED, _NUM_ROWS, _READ = map(tl.constexpr, (Flag.ROWS_POSTED, Flag.NUM_ROWS, Flag.ROWS_READ))
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -25,7 +25,7 @@ static void answer(struct mailbox *box, int64_t ticket) {
     batch.num_tokens = flags[NUM_TOKENS], batch.top_k = flags[TOP_K];
     int num_pairs = has_cpu_work ? batch.num_tokens * batch.top_k : 0, num_missed = 0;
     int num_expected = box->ram ? flags[NUM_EXPECTED] : 0;
-    int32_t ids[num_pairs + 1], missed[box->num_experts], expected[MOST_EXPECTED];
+    int32_t ids[num_pairs + 1], missed[box->num_experts], expected[MOST_GUESSES];
     batch.ids = memcpy(ids, batch.ids, num_pairs * sizeof *ids);
     memcpy(expected, box->expected, num_expected * sizeof *expected);
     for (int expert = 0; box->ram && expert < box->num_experts; expert++)

@@ -107,7 +107,7 @@ enum flag {
     ERROR = 24, ROWS_ERROR = 25,    // each an errno
     GAVE_UP_ON = 32,                // the flag that the GPU waited for in vain
 };
-enum mailbox_size { NUM_FLAGS = 40, MOST_EXPECTED = 128 };
+enum mailbox_size { NUM_FLAGS = 40, MOST_GUESSES = 128 };
 struct mailbox {
     atomic_llong *flags;
     const int32_t *lanes, *expected;

@@ -17,7 +17,7 @@ class Memory:
         tied_copy = model.is_tied * model.embedding_bytes * ((stages.first == 0) & ~stages.is_last)
         self.dense = stages.dense_bytes + self.head + tied_copy
 
-        num_sizes = min(1 + (problem.options.max_num_seqs - 1).bit_length(), calibration.MOST_GRAPH_SIZES)
+        num_sizes = min(1 + (problem.max_num_seqs - 1).bit_length(), calibration.MOST_GRAPH_SIZES)
         self.graphs = num_sizes * (1 + layouts.drafts) * stages.num_layers * calibration.GRAPH_BYTES_PER_LAYER
         self.graphs += stages.is_last * calibration.SAMPLER_BYTES + stages.has_draft * calibration.DRAFT_GRAPH_BYTES
         self.runtime = calibration.STAGE_BYTES + SLACK_BYTES + self.graphs
@@ -30,7 +30,7 @@ class Memory:
         longest = self.most_state + problem.context * self.token_bytes
         self.conversations = np.maximum(longest, np.minimum(in_use, self.room / 2))  # else requests wait their turn
 
-        cost = estimates.prompt_cost(model.config, prefetch_bytes=0)
+        cost = estimates.prompt_cost(model, prefetch_bytes=0)
         self.prefetch_bytes = sums.prefetch_bytes[stages.first, stages.end - 1]
         self.prompt_fixed = cost.fixed + self.prefetch_bytes
         self.prompt_per_token = cost.per_token + stages.has_draft * 2 * stages.tables.residual_bytes

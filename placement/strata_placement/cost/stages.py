@@ -19,13 +19,16 @@ class Stages:
         self.dense_bytes, self.dense_weights = self.total(sums.dense_bytes), self.total(sums.dense_weights)
         self.expert_bytes, self.expert_weights = self.total(sums.expert_bytes), self.total(sums.expert_weights)
         self.expert_layers = self.total(sums.expert_layers)
+        self.lacks_experts = (np.diff(sums.expert_layers[layouts.bounds]) == 0).any(axis=1)  # [rows]: in any stage
         self.num_experts = self.expert_layers * self.problem.model.num_experts
         self.memory_rate, self.flop_rate = cards.memory[layouts.cards], cards.flops[layouts.cards]
         self.link_rate = cards.link[layouts.cards]
         self.has_helpers = bool(layouts.helpers.any())
 
         all_experts = self.expert_bytes.sum(axis=1, keepdims=True)
-        self.in_ram = np.minimum(1, self.problem.ram_budget(layouts.num_stages) / all_experts)  # a share, [rows, 1]
+        self.in_ram = np.minimum(
+            1, self.problem.ram_for_experts(layouts.num_stages) / all_experts
+        )  # a share, [rows, 1]
 
     def total(self, running: np.ndarray) -> np.ndarray:
         at_edges = running[self._edges]

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from strata_placement import estimates
 from strata_placement.cost import calibration
-from strata_placement.model import Layer, Weights
+from strata_placement.model import Layer
 from strata_placement.problem import Problem
 
 
@@ -14,20 +13,16 @@ class LayerSums:
     """Running sums over the layers, with the draft block as one more. Entry i covers the layers before i."""
 
     def __init__(self, problem: Problem) -> None:
-        model, config = problem.model, problem.model.config
-        layers = [*model.layers, model.draft or Layer(Weights(), Weights())]
+        model = problem.model
+        layers = [*model.layers, model.draft or Layer()]
         num_draft_layers = model.num_draft_layers if model.draft and model.draft.experts.count else 0
-        kinds = config.get("layer_types") or []
-        is_linear = [kinds[i : i + 1] == ["linear_attention"] for i in range(len(model.layers))] + [False]
-        kv = estimates.kv_values(config) * problem.options.kv_value_bytes + estimates.index_bytes(config)
-
         self.dense_bytes = _running(layer.dense.num_bytes for layer in layers)
         self.dense_weights = _running(layer.dense.count for layer in layers)
         self.expert_bytes = _running(layer.experts.num_bytes for layer in layers)
         self.expert_weights = _running(layer.experts.count for layer in layers)
         self.expert_layers = _running([*(layer.experts.count > 0 for layer in model.layers), num_draft_layers])
-        self.token_bytes = _running(0 if linear else kv for linear in is_linear)
-        self.state_bytes = _running(estimates.state_bytes(config) * linear for linear in is_linear)
+        self.token_bytes = _running(layer.token_bytes(problem.options.kv_value_bytes) for layer in layers)
+        self.state_bytes = _running(layer.state_bytes for layer in layers)
         sizes = np.diff(self.expert_bytes)
         # [first, last]: the largest layer of experts among these.
         self.prefetch_bytes = np.maximum.accumulate(np.triu(np.tile(sizes, (len(sizes), 1))), axis=1)
@@ -64,9 +59,8 @@ class Tables:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.layers, self.cards = problem, LayerSums(problem), CardRates(problem)
         self.helpers = HelperPools(self.cards)
-        config = problem.model.config
-        self.activation_bytes = 2 * config["hidden_size"]  # of a token, into or out of an expert
-        self.residual_bytes = self.activation_bytes * (config.get("hc_count") or 1)  # between layers
+        self.activation_bytes = 2 * problem.model.hidden_size  # of a token, into or out of an expert
+        self.residual_bytes = self.activation_bytes * problem.model.num_streams  # between layers
 
 
 def _running(values: Iterable[float]) -> np.ndarray:

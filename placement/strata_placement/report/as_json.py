@@ -5,6 +5,7 @@ from typing import Any
 
 from strata_placement.plan import Plan, Role
 from strata_placement.sizes import GIB, MIB
+from strata_placement.without_cards import Cpu
 
 VERSION = 1
 
@@ -37,22 +38,26 @@ def _layout(plan: Plan) -> dict[str, Any]:
         }
         for stage in plan.stages
     ]
-    predicted = asdict(plan.predicted).items()
     return {
         "stages": stages,
         "helpers": [_role(helper) | {"stage": helper.stage} for helper in plan.helpers],
         "prefill_chunk": plan.prefill_chunk,
+        "largest_chunk": plan.largest_chunk,
         "draft_tokens": plan.draft_tokens,
         "cpu_threads": plan.cpu_threads,
         "longest_context": plan.longest_context,
         "experts": {"ram_gib": round(plan.ram_bytes / GIB, 3), "disk_gib": round(plan.disk_bytes / GIB, 3)},
-        "predicted": {key: round(value, 3) if isinstance(value, float) else value for key, value in predicted},
+        "predicted": _rounded(asdict(plan.predicted)) if plan.predicted else None,
     }
+
+
+def _rounded(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: round(value, 3) if isinstance(value, float) else value for key, value in values.items()}
 
 
 def _role(role: Role) -> dict[str, Any]:
     return {
-        "gpu": role.card.index,
+        "gpu": None if isinstance(role.card, Cpu) else role.card.index,
         "name": role.card.gpu.name,
         "slots": role.slots,
         "free_mib": role.free_bytes // MIB,

@@ -14,7 +14,7 @@ def describe(forecast: Forecast) -> Plan:
     problem, layout = forecast.stages.problem, forecast.stages.layouts
     stages = tuple(describe_stage(forecast, index) for index in range(layout.num_stages))
     expert_bytes = int(forecast.stages.expert_bytes.sum())
-    ram_bytes = min(expert_bytes, problem.ram_budget(layout.num_stages))
+    ram_bytes = min(expert_bytes, problem.ram_for_experts(layout.num_stages))
     predicted = Prediction(
         decode_tps=float(problem.workload.num_requests / forecast.token_seconds[0]),
         prefill_tps=float(forecast.prefill.num_tokens / forecast.prefill.seconds[0]),
@@ -34,6 +34,7 @@ def describe(forecast: Forecast) -> Plan:
         ram_bytes=ram_bytes,
         disk_bytes=expert_bytes - ram_bytes,
         cpu_threads=0 if problem.options.cpu_share == 0 else problem.cpu_threads(layout.num_stages),
+        max_num_seqs=problem.max_num_seqs,
         predicted=predicted,
     )
 

@@ -10,12 +10,12 @@ BAR_WIDTH, TEXT_WIDTH = 72, 110
 
 
 def format_plan(plan: Plan) -> str:
-    workload, predicted = plan.workload, plan.predicted
+    workload, memory = plan.workload, "VRAM" if plan.has_cards else "RAM"
     requests = "one request" if workload.num_requests == 1 else f"{workload.num_requests} requests at once"
     drafts = f"drafts {plan.draft_tokens} a step" if plan.draft_tokens else "no drafting"
     lines = [
         f"Plan for {plan.model_name}: {plan.summary}.",
-        f"VRAM is shown with {plan.context:,} tokens of context in use. At most {plan.longest_context:,} fit.",
+        f"{memory} is shown with {plan.context:,} tokens of context in use. At most {plan.longest_context:,} fit.",
     ]
     for role in (*plan.stages, *plan.helpers):
         lines += ["", _heading(plan, role), *_bar(role)]
@@ -23,12 +23,15 @@ def format_plan(plan: Plan) -> str:
         "",
         f"Experts: {format_size(plan.ram_bytes)} in RAM, {format_size(plan.disk_bytes) if plan.disk_bytes else 'none'} "
         f"on disk. Prompt chunk {plan.prefill_chunk:,}; {drafts}; {plan.cpu_threads} CPU threads.",
-        "",
-        f"Predicted, for {requests} of {workload.prompt_tokens:,} + {workload.reply_tokens:,} tokens:",
-        f"  Decode  {predicted.decode_tps:9,.1f} tok/s  limited by {predicted.decode_limit}",
-        f"  Prefill {predicted.prefill_tps:9,.0f} tok/s  limited by {predicted.prefill_limit}",
-        f"  Request {predicted.request_s:9,.2f} s",
     ]
+    if predicted := plan.predicted:
+        lines += [
+            "",
+            f"Predicted, for {requests} of {workload.prompt_tokens:,} + {workload.reply_tokens:,} tokens:",
+            f"  Decode  {predicted.decode_tps:9,.1f} tok/s  limited by {predicted.decode_limit}",
+            f"  Prefill {predicted.prefill_tps:9,.0f} tok/s  limited by {predicted.prefill_limit}",
+            f"  Request {predicted.request_s:9,.2f} s",
+        ]
     if plan.runners_up:
         lines += ["", "Runners-up:", f"  {'Request':>9} {'Decode':>8} {'Prefill':>8}", *map(_row, plan.runners_up)]
     lines += ["", "Why:"]
@@ -76,4 +79,5 @@ def _bar(role: Role) -> list[str]:
 
 def _row(plan: Plan) -> str:
     predicted = plan.predicted
+    assert predicted is not None
     return f"  {predicted.request_s:7,.2f} s {predicted.decode_tps:8,.1f} {predicted.prefill_tps:8,.0f}  {plan.summary}"

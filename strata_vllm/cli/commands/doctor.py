@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from strata_placement.overrides import or_auto
 from strata_placement.sizes import MIB, parse_size
 from strata_vllm.errors import StrataError
 from strata_vllm.launch.checks.finding import Finding
@@ -27,7 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     try:
-        pin_bytes = or_auto(parse_size)(args.pin.strip())
+        pin_bytes = None if args.pin.strip().lower() == "auto" else parse_size(args.pin)
     except ValueError as error:
         raise StrataError(f"--pin: {error}") from error
     has_failed = False
@@ -42,8 +41,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _examine(state_dir: Path, pin_bytes: int | None) -> Iterator[Finding]:
+    from strata_vllm.device.machine import spare_ram
     from strata_vllm.launch.checks import gpus, host, software
-    from strata_vllm.launch.host_budgets import spare_ram
 
     yield software.check_vllm()
     yield software.check_driver()

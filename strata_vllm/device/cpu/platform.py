@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from strata_vllm.launch.platform import START_METHOD
+from strata_vllm.device.cpu import START_METHOD
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -8,7 +8,18 @@ from strata_kernels.cache.lookup import Placement
 from strata_kernels.experts.compute import ExpertPass
 from strata_kernels.experts.grouping import HIT_LANE, group_pairs
 from strata_kernels.matmul.window import VECTORS
+from strata_vllm.engine.warmup.compilers import Compilers
 from strata_vllm.experts.host import HostExperts
+from strata_vllm.layers.weights import ModelWeights
+
+
+def start_compiling(compilers: Compilers, weights: ModelWeights, layers: range, dtype: torch.dtype) -> None:
+    """Call before the weights load, which then goes on beside it."""
+    if gguf := weights.checkpoint.gguf:
+        sources = (each for number, each in gguf.experts.items() if number in layers)
+        with compilers.rehearsing():
+            launch_each(map(HostExperts.in_gguf, sources), weights.checkpoint.spec.top_k, dtype, weights.device)
+        compilers.start(ram_to_leave=weights.checkpoint.spec.expert_bytes)
 
 
 def launch_each(layers: Iterable[HostExperts], top_k: int, dtype: torch.dtype, device: torch.device) -> None:

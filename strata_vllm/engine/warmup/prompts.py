@@ -1,25 +1,21 @@
 """Made-up prompts that find every kernel a request can need, and measure the memory that a token takes."""
 
 import itertools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import torch
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
+from strata_placement.estimates import CONTEXT_BYTES
 from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
-from strata_placement.sizes import MIB
 from strata_vllm.drafting import method
+from strata_vllm.engine.elastic_steps import ElasticSteps
 from strata_vllm.engine.messages import added_blocks
-from strata_vllm.engine.warmup.phases import phase
-from strata_vllm.engine.warmup.rehearsal import rehearsing
+from strata_vllm.engine.runtime import Runtime, Stock
+from strata_vllm.memory.manager import VramManager
 
-if TYPE_CHECKING:
-    from strata_vllm.engine.elastic_worker import ElasticWorker
-
-CONTEXT_BYTES = 192 * MIB  # attention's scratch grows with the context, which warm-up does not have
 MEASURED_TOKENS = 4100  # some of vLLM's kernels change tiles past 4,096
 # Triton compiles apart for a count of 1, for multiples of 16, and here for each power of two.
 LOGPROB_COUNTS = (0, 1, 2, 4, 8, 15, 16)
@@ -34,48 +30,39 @@ class _Piece(NamedTuple):
     num_drafts: int = 0  # among its tokens
 
 
-@torch.inference_mode()
-def warm_up_prompts(worker: "ElasticWorker") -> None:
-    memory = worker.memory
+def longest_affordable(memory: VramManager) -> int:
     affordable = memory.prompt_cost.tokens_within(memory.gauge.free_bytes() - memory.reserve)
-    longest = min(MEASURED_TOKENS, max(SMALLEST_CHUNK, affordable), memory.largest_chunk)
-    with phase("Finding the kernels that requests need"), rehearsing(worker):
-        for pieces in _steps(worker, longest):
-            _run(worker, pieces)
-        worker.rehearse_stock_warm_up()
-    worker.compilers.finish()
-    with phase("Measuring a prompt's memory"):
-        _measure_prompt(worker, longest)
+    return min(MEASURED_TOKENS, max(SMALLEST_CHUNK, affordable), memory.largest_chunk)
 
 
-def _measure_prompt(worker: "ElasticWorker", longest: int) -> None:
-    memory, driver = worker.memory, worker.driver
+def measure(stock: Stock, steps: ElasticSteps, longest: int) -> None:
+    memory, driver, kv = steps.card.memory, steps.card.driver, steps.kv
     driver.release_torch_cache()
-    at_rest, prefetch_bytes = driver.torch_bytes(), worker.experts.cache.prefetch_layout.num_bytes
-    context = worker.model_config.max_model_len - 1
-    num_tokens, held = _run(worker, [_Piece(min(context, longest - at)) for at in range(0, longest, context)])
+    at_rest, prefetch_bytes = driver.torch_bytes(), steps.card.experts.cache.prefetch_layout.num_bytes
+    context = stock.config.model_config.max_model_len - 1
+    num_tokens, held = run(stock, steps, [_Piece(min(context, longest - at)) for at in range(0, longest, context)])
     if num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
         per_token = max(1, held - at_rest - prefetch_bytes) * 11 // 10 // num_tokens + 1
         memory.prompt_cost = PromptCost(prefetch_bytes + CONTEXT_BYTES, per_token)
 
-    assert memory.kv is not None
-    memory.kv.keep_only([])
-    worker.execute_model(SchedulerOutput.make_empty())  # gives the last step's pages back
-    memory.kv.range.zero(memory.kv.range.backed)
+    kv.keep_only([])
+    steps.execute(SchedulerOutput.make_empty())  # gives the last step's pages back
+    kv.range.zero(kv.range.backed)
 
 
-def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
-    decode, num_requests = _Piece(1, context=40), worker.scheduler_config.max_num_seqs
-    top_k = worker.host_side.top_k
-    first_long = LONG_PAIRS_PER_EXPERT * worker.weights.expert_layers[0].num_experts // top_k + 1
+def every_shape(runtime: Runtime, longest: int) -> list[list[_Piece]]:
+    config = runtime.stock.config
+    decode, num_requests = _Piece(1, context=40), config.scheduler_config.max_num_seqs
+    top_k = runtime.host.top_k
+    first_long = LONG_PAIRS_PER_EXPERT * runtime.weights.expert_layers[0].num_experts // top_k + 1
     sizes = [max(1, min(size, longest - num_requests)) for size in (1, 2, 3, 16, 17, 48, 80, 256, 300)]
-    most_logprobs = worker.model_config.max_logprobs
+    most_logprobs = config.model_config.max_logprobs
     # What shares a step with a prompt decides which kernels run. A prompt of one token is taken for a decode.
     leaders = [[decode, decode], [_Piece(1)]]
-    if method.is_in_use(worker.vllm_config.speculative_config):
-        short, long = (_Piece(1 + n, context=40, num_drafts=n) for n in (1, worker.vllm_config.num_speculative_tokens))
+    if method.is_in_use(config.speculative_config):
+        short, long = (_Piece(1 + n, context=40, num_drafts=n) for n in (1, config.num_speculative_tokens))
         leaders += [[short], [long], [short, short], [short, decode], [short, _Piece(1)]]
-    past_a_block = _Piece(max(1, min(worker.cache_config.block_size + 17, longest - num_requests)))  # saves its state
+    past_a_block = _Piece(max(1, min(config.cache_config.block_size + 17, longest - num_requests)))  # saves its state
     return [
         *([_Piece(size)] for size in sizes),
         *([*leading, _Piece(sizes[4])] for leading in leaders),
@@ -83,14 +70,14 @@ def _steps(worker: "ElasticWorker", longest: int) -> list[list[_Piece]]:
         leaders[-1],
         *([decode, _Piece(size)] for size in (*sizes[2:], min(max(first_long, 1100), longest - 1))),
         *([decode] * (num_requests - 1) + [_Piece(size)] for size in sizes[2::4]),
-        *([_Piece(size, context=2 * worker.cache_config.block_size + 2048)] for size in sizes[2::3]),
+        *([_Piece(size, context=2 * config.cache_config.block_size + 2048)] for size in sizes[2::3]),
         *([_Piece(3, logprobs=count)] for count in LOGPROB_COUNTS if count <= most_logprobs or most_logprobs < 0),
     ]
 
 
-def _run(worker: "ElasticWorker", pieces: list[_Piece]) -> tuple[int, int]:
+def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> tuple[int, int]:
     """Run those of the pieces that fit. Returns their tokens, and what torch held afterwards, which is its peak."""
-    runner, step, block_ids = worker.model_runner, SchedulerOutput.make_empty(), itertools.count(1)
+    runner, step, block_ids = stock.runner, SchedulerOutput.make_empty(), itertools.count(1)
     count_blocks, groups = _warmup_block_counter(runner), runner.kv_cache_config.kv_cache_groups
     for number, piece in enumerate(pieces[: runner.max_num_reqs]):
         length = piece.context + piece.num_tokens
@@ -111,17 +98,16 @@ def _run(worker: "ElasticWorker", pieces: list[_Piece]) -> tuple[int, int]:
     step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
     if not step.total_num_scheduled_tokens:
         return 0, 0
-    step.num_spec_tokens_to_schedule = worker.vllm_config.num_scheduled_spec_tokens
+    step.num_spec_tokens_to_schedule = stock.config.num_scheduled_spec_tokens
     # The last step's blocks keep their pages where this one has the same, since moving pages is slow.
-    kv = worker.memory.kv
-    assert kv is not None
+    kv, driver = steps.kv, steps.card.driver
     kv.keep_only(added_blocks(step))
     kv.range.zero(kv.range.backed & kv.wanted)
-    worker.execute_model(step)
-    worker.sample_tokens(None)
-    worker.driver.synchronize()
-    held = worker.driver.torch_bytes()
+    steps.execute(step)
+    steps.sample(None)
+    driver.synchronize()
+    held = driver.torch_bytes()
     ending = SchedulerOutput.make_empty()
     ending.finished_req_ids = set(step.num_scheduled_tokens)
-    worker.execute_model(ending)
+    steps.execute(ending)
     return step.total_num_scheduled_tokens, held

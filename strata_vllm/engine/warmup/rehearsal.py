@@ -2,27 +2,24 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from torch import nn
 from vllm.model_executor.models.utils import PPMissingLayer
 
+from strata_vllm.engine.runtime import Runtime
 from strata_vllm.engine.warmup.unlike_layers import skipping_repeats
 from strata_vllm.layers.linear import PackedLinearMethod
 from strata_vllm.layers.routed_experts import TieredExpertsMethod
 
-if TYPE_CHECKING:
-    from strata_vllm.engine.base_worker import StrataWorker
-
 
 @contextmanager
-def rehearsing(worker: "StrataWorker") -> Iterator[None]:
-    model, kv_config = worker.get_model(), getattr(worker.model_runner, "kv_cache_config", None)
+def rehearsing(runtime: Runtime) -> Iterator[None]:
+    model, kv_config = runtime.stock.runner.get_model(), getattr(runtime.stock.runner, "kv_cache_config", None)
     groups = kv_config.kv_cache_groups if kv_config else ()
-    parts = worker.compilation_config.static_forward_context
+    parts = runtime.stock.config.compilation_config.static_forward_context
     kv_groups = {id(parts.get(name)): index for index, group in enumerate(groups) for name in group.layer_names}
     holders = [part for part in model.modules() if _has_experts(part)]
-    shapes = {id(part): layer.shape for part, layer in zip(holders, worker.weights.expert_layers, strict=False)}
+    shapes = {id(part): layer.shape for part, layer in zip(holders, runtime.weights.expert_layers, strict=False)}
 
     def describe(part: nn.Module) -> Hashable:
         method = getattr(part, "quant_method", None)
@@ -31,7 +28,7 @@ def rehearsing(worker: "StrataWorker") -> Iterator[None]:
         floats = tuple((each.dtype, each.shape) for each in part.parameters(recurse=False))
         return packed, floats, shapes.get(id(part)), kv_groups.get(id(part))
 
-    with worker.compilers.rehearsing(), skipping_repeats(_layers_with_experts(model), describe):
+    with runtime.compilers.rehearsing(), skipping_repeats(_layers_with_experts(model), describe):
         yield
 
 

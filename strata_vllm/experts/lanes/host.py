@@ -71,8 +71,8 @@ class HostLane:
             raise read_error(error, {path for layer in self.store.layers for path in layer.files})
         if self.row_requests and (error := int(self._flags[Flag.ROWS_ERROR])):
             raise StrataError(
-                f"The n-gram table could not be read from {self.row_requests.reader.path} ({os.strerror(error)}). Check the "
-                "file and its disk, and start again."
+                f"The n-gram table could not be read from {self.row_requests.reader.path} ({os.strerror(error)}). "
+                "Check the file and its disk, and start again."
             )
         if late := self.late_part:
             raise WaitRanOut(f"the card stopped waiting for {late}")

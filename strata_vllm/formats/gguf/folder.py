@@ -10,7 +10,7 @@ from strata_placement.atomic import atomically
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.tokenizer import Vocabulary, build_tokenizer
-from strata_vllm.models.common.gguf_config import Config
+from strata_vllm.formats.hf_config import Config
 
 FORMAT_VERSION = 1  # raise it whenever the same inputs would give other files
 
@@ -39,7 +39,8 @@ def generation_config(metadata: Metadata, config: Config, vocabulary: Vocabulary
 
 
 def write_folder(state_dir: Path, config: Config, generation: Config, vocabulary: Vocabulary) -> Path:
-    inputs = json.dumps([config, generation, vars(vocabulary)], sort_keys=True)
+    described = {name: value for name, value in vars(vocabulary).items() if name != "splitting"}  # its name is there
+    inputs = json.dumps([config, generation, described], sort_keys=True)
     folder = state_dir / "models" / f"{FORMAT_VERSION}-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}"
     try:
         if not folder.is_dir():

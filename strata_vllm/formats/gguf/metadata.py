@@ -57,6 +57,13 @@ class Metadata:
             raise self.unsupported(key, "needs the same value in every layer")
         return replace(self, values={self.prefix + key: max(values, default=0)}).integer(key, most=most)
 
+    def multiple_and_divisor(self, many_key: str, few_key: str, is_optional: bool = False) -> tuple[int, int]:
+        many = self.per_layer(many_key)
+        few = self.per_layer(few_key, many if is_optional else None)
+        if many % few:
+            raise self.invalid(few_key, f"a divisor of {many_key} ({many})")
+        return many, few
+
     def unsupported(self, key: str, instead: str) -> StrataError:
         """For a sound file, which llama.cpp would follow."""
         key = self.prefix + key

@@ -15,29 +15,22 @@ _CONTROL, _USER_DEFINED, _UNUSED = 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # transformers' name: GGUF's
 
 
-def _qwen_pattern(letters: str) -> str:
-    """Contractions, words, single digits, punctuation, line ends, spaces."""
+@dataclass(frozen=True)
+class Splitting:
+    """How text is cut before it is merged. A GGUF only names that, in tokenizer.ggml.pre."""
+
+    pattern: str | None = None  # isolates its matches, in place of GPT-2's
+    keeps_gpt2_pattern: bool = False  # which then follows
+    is_nfc: bool = False
+    prefers_whole_words: bool = False  # a piece that is a token is not merged up to
+
+
+def word_pattern(letters: str = r"\p{L}", digits: str = r"\p{N}") -> str:
+    """Contractions, words, digits, punctuation, line ends, spaces."""
     return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
         rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
-
-
-@dataclass(frozen=True)
-class _Splitting:
-    pattern: str | None = None  # isolates its matches first
-    uses_gpt2_pattern: bool = True
-    is_nfc: bool = False
-
-
-_SPLITTINGS = {
-    "qwen2": _Splitting(_qwen_pattern(r"\p{L}"), uses_gpt2_pattern=False, is_nfc=True),
-    "qwen35": _Splitting(_qwen_pattern(r"\p{L}\p{M}"), uses_gpt2_pattern=False, is_nfc=True),
-    "starcoder": _Splitting(r"\p{N}"),
-    # The converter's label for granite. llama.cpp isolates digits for it, but granite's own tokenizer does not.
-    "refact": _Splitting(),
-    "gpt-2": _Splitting(),
-}
 
 
 @dataclass(frozen=True)
@@ -45,6 +38,7 @@ class Vocabulary:
     """Checked tokenizer metadata. Building the tokenizer takes seconds, so that waits until it is needed."""
 
     pre_tokenizer: str
+    splitting: Splitting
     tokens: list[str]
     token_types: list[int]
     merges: list[str]
@@ -58,9 +52,9 @@ class Vocabulary:
         return {f"{role}_token": self.tokens[index] for role, index in self.role_ids.items()}
 
 
-def read_vocabulary(metadata: Metadata) -> Vocabulary:
+def read_vocabulary(metadata: Metadata, splittings: dict[str, Splitting]) -> Vocabulary:
     keys = metadata.under("tokenizer.ggml")
-    for key, known in (("model", ["gpt2"]), ("pre", list(_SPLITTINGS))):
+    for key, known in (("model", ["gpt2"]), ("pre", list(splittings))):
         if keys.text(key) not in known:
             raise StrataError(
                 f"{metadata.path} has the unsupported tokenizer.ggml.{key} {quote(keys.text(key))}; "
@@ -75,6 +69,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     required = ("eos", "bos") if adds_bos else ("eos",)
     return Vocabulary(
         pre_tokenizer=keys.text("pre"),
+        splitting=splittings[keys.text("pre")],
         tokens=tokens,
         token_types=keys.array("token_type", int, len(tokens)),
         merges=keys.array("merges", str),
@@ -99,11 +94,12 @@ def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
     # The converter pads the list up to the embedding's rows, with tokens that the original lacks.
     last = max(*vocabulary.role_ids.values(), *(index for index, kind in enumerate(types) if kind != _UNUSED), 0)
     ids = {token: index for index, token in enumerate(tokens[: last + 1])}
-    tokenizer = Tokenizer(models.BPE(ids, [_merge(text, ids) for text in vocabulary.merges]))
+    splitting, merges = vocabulary.splitting, [_merge(text, ids) for text in vocabulary.merges]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.prefers_whole_words))
 
-    splitting = _SPLITTINGS[vocabulary.pre_tokenizer]
     steps: list[Any] = [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting.uses_gpt2_pattern))
+    uses_gpt2_pattern = splitting.keeps_gpt2_pattern or not splitting.pattern
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=uses_gpt2_pattern))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if splitting.is_nfc:
         tokenizer.normalizer = normalizers.NFC()

@@ -1,11 +1,12 @@
 """Keys that change llama.cpp's answers, in ways that vLLM's model classes and sampler cannot."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from strata_vllm.formats.gguf.metadata import Metadata
 
 # Key: the values that change nothing, and what Strata does instead.
-Rules = dict[str, tuple[tuple[Any, ...], str]]
+Rules = Mapping[str, tuple[tuple[Any, ...], str]]
 
 _GENERATES = "serves only models that generate text"
 _OF_THE_ARCHITECTURE: Rules = {
@@ -16,7 +17,6 @@ _OF_THE_ARCHITECTURE: Rules = {
     "classifier_free_guidance": ((False,), "has no classifier-free guidance"),
     "expert_group_count": ((0, 1), "routes this architecture among all of a layer's experts, not by groups"),
 }
-_OF_GRANITE: Rules = {"rope.scaling.finetuned": ((True,), "cannot switch its rotary embeddings off")}
 _OF_THE_FILE: Rules = {
     "tokenizer.ggml.suppress_tokens": (([],), "cannot bar tokens from every reply"),
     "tokenizer.ggml.metaspace.prepend_scheme": (("never",), "puts nothing before a text"),
@@ -26,9 +26,8 @@ _OF_THE_FILE: Rules = {
 }
 
 
-def refuse_unfollowed(metadata: Metadata, architecture: str) -> None:
-    own = _OF_THE_ARCHITECTURE | (_OF_GRANITE if architecture == "granitemoe" else {})
-    for keys, rules in ((metadata.under(architecture), own), (metadata, _OF_THE_FILE)):
+def refuse_unfollowed(metadata: Metadata, architecture: str, own: Rules) -> None:
+    for keys, rules in ((metadata.under(architecture), {**_OF_THE_ARCHITECTURE, **own}), (metadata, _OF_THE_FILE)):
         for key, (harmless, instead) in rules.items():
             if key in keys and keys.values[keys.prefix + key] not in harmless:
                 raise keys.unsupported(key, instead)

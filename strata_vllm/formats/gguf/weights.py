@@ -46,6 +46,7 @@ class Weight:
     rows: Transposition | None = None
     columns: Transposition | None = None
     restore: Callable[[torch.Tensor], torch.Tensor] | None = None  # undoes the converter's arithmetic
+    is_float32: bool = False  # its layer holds it so, whatever the model's type
 
     @property
     def is_packed(self) -> bool:

@@ -10,7 +10,6 @@ import psutil
 from strata_kernels.quants import ggml
 from strata_placement.sizes import GIB, MIB, format_size
 from strata_vllm.device import machine
-from strata_vllm.launch import host_budgets
 from strata_vllm.launch.checks.finding import Finding
 
 LITTLE_RAM = 32 * GIB  # Flash-Next's smallest quant has about this much in experts
@@ -28,7 +27,7 @@ def check_cpu(has_gpu: bool) -> Finding:
 
 
 def check_ram() -> Finding:
-    available, total, spare = machine.available_ram(), psutil.virtual_memory().total, host_budgets.spare_ram()
+    available, total, spare = machine.available_ram(), psutil.virtual_memory().total, machine.spare_ram()
     fact = f"{format_size(available)} of {format_size(total)} is available"
     more = "Close other programs, or raise the limit of the container or of WSL2."
     if spare <= 0:

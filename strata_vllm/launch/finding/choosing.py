@@ -8,7 +8,7 @@ from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.kinds import Companion, refuse_companion
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.shards import Shards
-from strata_vllm.models.common.gguf_config import OtherModel, read_architecture
+from strata_vllm.models.common.gguf_config import OtherModel, read_family
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -25,7 +25,7 @@ class Sorting:
                 try:
                     shards = self.read(name)
                     refuse_companion(shards)
-                    read_architecture(Metadata(shards.paths[0], shards.metadata))
+                    read_family(Metadata(shards.paths[0], shards.metadata))
                     models[name] = shards
                 except StrataError as error:
                     self.refusals[name] = error

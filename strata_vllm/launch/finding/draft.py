@@ -12,58 +12,29 @@ from strata_vllm.formats.gguf.header import count_tensors
 from strata_vllm.formats.gguf.kinds import is_draft_only
 from strata_vllm.formats.gguf.names import first_shards, is_named_as_draft
 from strata_vllm.formats.gguf.shards import hold_shards, read_shards
-from strata_vllm.formats.held_files import HeldPath
-from strata_vllm.launch.finding.locate import hub_name, open_checkpoint
-from strata_vllm.models.common.checkpoint import Checkpoint, Draft
-from strata_vllm.models.common.gguf_draft import DRAFT_ARCHITECTURES, open_draft
+from strata_vllm.launch.finding.locate import hub_name
+from strata_vllm.models.common.checkpoint import Checkpoint, Draft, describe_gguf_draft
+from strata_vllm.models.common.family import gguf_families
 from strata_vllm.models.common.gguf_model import GgufModel
 from strata_vllm.models.common.safetensors_model import describe_safetensors_draft
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 MOST_DRAFT_TENSORS = 64  # a block has about 35, and a model hundreds
-# For each architecture, its best-known model and a repository with that model's mtp-*.gguf files.
-_PUBLISHED = {
-    "qwen4exp": ("Qwen3.8-Flash-Next", "unsloth/Qwen3.8-Flash-Next-GGUF"),
-    "qwen35moe": ("Qwen3.6-35B-A3B", "ggml-org/Qwen3.6-35B-A3B-GGUF"),
-}
-
-
-def find_draft(model_path: Path, setting: str) -> Path | None:
-    """The file or folder with the model's MTP block. `setting` is --strata-mtp."""
-    draft = with_draft(open_checkpoint(str(model_path), mtp=setting), setting).draft
-    return draft.path if draft else None
 
 
 def with_draft(checkpoint: Checkpoint, setting: str) -> Checkpoint:
-    """The checkpoint with the draft that `setting` chooses, if any, counted in its sizes."""
+    """The checkpoint with the draft that `setting` chooses, if any."""
     if setting == "off":
         return checkpoint
-    return counting(checkpoint, _search(checkpoint) if setting == "auto" else _open(checkpoint, setting))
-
-
-def counting(checkpoint: Checkpoint, draft: Draft | None) -> Checkpoint:
-    if draft is None:
-        return checkpoint
-    return replace(
-        checkpoint,
-        draft=draft,
-        dense_bytes=checkpoint.dense_bytes + draft.dense_bytes,
-        expert_bytes=checkpoint.expert_bytes + draft.expert_bytes,
-    )
-
-
-def describe_gguf_draft(model: GgufModel, files: tuple[HeldPath, ...]) -> Draft:
-    gguf = open_draft(model, files)
-    dense_bytes = sum(weight.loaded_bytes for weight in gguf.dense.values())
-    return Draft(Path(files[0]), gguf, dense_bytes, sum(layer.num_bytes for layer in gguf.layers))
+    return replace(checkpoint, draft=_search(checkpoint) if setting == "auto" else _open(checkpoint, setting))
 
 
 def where_to_get_one(checkpoint: Checkpoint) -> str | None:
     """None if this kind of model takes no draft from another file."""
-    if not checkpoint.gguf or checkpoint.gguf.architecture not in _PUBLISHED:
+    if not (checkpoint.gguf and checkpoint.gguf.family.published_draft):
         return None
-    model, repository = _PUBLISHED[checkpoint.gguf.architecture]
+    model, repository = checkpoint.gguf.family.published_draft
     return (
         "Put the model's mtp-*.gguf beside it, or name a repository that has one. "
         f"For {model} and models made from it, add --strata-mtp {repository}"
@@ -73,7 +44,7 @@ def where_to_get_one(checkpoint: Checkpoint) -> str | None:
 def _search(checkpoint: Checkpoint) -> Draft | None:
     if not checkpoint.gguf:
         return describe_safetensors_draft(checkpoint)
-    if checkpoint.gguf.architecture not in DRAFT_ARCHITECTURES:
+    if not checkpoint.family.has_draft:
         return None
     for path in _candidates(checkpoint, checkpoint.gguf):
         try:
@@ -115,10 +86,8 @@ def _open(checkpoint: Checkpoint, setting: str) -> Draft:
     path = Path(os.path.expanduser(setting)).absolute()
     if hub_name(setting):
         if not (checkpoint.gguf and checkpoint.fetched_draft):
-            raise StrataError(
-                f"--strata-mtp: only a GGUF of {' or '.join(DRAFT_ARCHITECTURES)} takes a draft from a repository. "
-                "Leave the flag out."
-            )
+            kinds = " or ".join(name for name, family in gguf_families().items() if family.has_draft)
+            raise StrataError(f"--strata-mtp: only a GGUF of {kinds} takes a repository's draft. Leave the flag out.")
         path = checkpoint.fetched_draft
     if not os.path.exists(path):
         raise StrataError(

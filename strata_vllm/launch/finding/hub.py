@@ -18,14 +18,14 @@ from strata_vllm.formats.gguf.names import (
     quant_matches,
 )
 from strata_vllm.formats.gguf.shards import Shards, hold_shards, read_shards, require_shards, shard_names
-from strata_vllm.formats.hf_config import read_config
 from strata_vllm.formats.hub import HubError, Repository
 from strata_vllm.formats.quoting import quote_all
+from strata_vllm.formats.safetensors import INDEX, weight_files
 from strata_vllm.launch.finding.choosing import Sorting
 from strata_vllm.models.common.checkpoint import Checkpoint, describe_gguf
 from strata_vllm.models.common.gguf_draft import read_draft
 from strata_vllm.models.common.gguf_model import GgufModel, open_gguf, read_gguf
-from strata_vllm.models.common.safetensors_model import INDEX, open_safetensors, weight_files
+from strata_vllm.models.common.safetensors_model import open_safetensors, read_config
 
 logger = logging.getLogger(f"vllm.{__name__}")
 

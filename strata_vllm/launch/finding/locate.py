@@ -14,7 +14,6 @@ from strata_vllm.formats.hub import Repository
 from strata_vllm.launch.finding.hub import Wanted, download_model, preview_draft, preview_model
 from strata_vllm.launch.finding.local import open_local
 from strata_vllm.models.common.checkpoint import Checkpoint
-from strata_vllm.models.common.gguf_draft import DRAFT_ARCHITECTURES
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>.+))?")
 
@@ -35,7 +34,7 @@ def open_checkpoint(
     revision: str | None = None,
     token: str | bool | None = None,
     download_dir: str | None = None,
-    check: Callable[[Checkpoint], None] = lambda checkpoint: None,
+    check: Callable[[Checkpoint], object] = lambda checkpoint: None,
 ) -> Checkpoint:
     """Find MODEL, download it if need be, and check its headers. Raises StrataError if Strata cannot serve it.
 
@@ -91,7 +90,7 @@ def _preview_draft(
     checkpoint: Checkpoint, model: Wanted | None, mtp: str, repository: Callable[[str], Repository]
 ) -> Wanted | None:
     gguf, match = checkpoint.gguf, hub_name(mtp)
-    if not gguf or gguf.architecture not in DRAFT_ARCHITECTURES:
+    if not gguf or not gguf.family.has_draft:
         return None
     if match:
         is_models = model and model.repository.id == match["repo"]  # and so of its revision

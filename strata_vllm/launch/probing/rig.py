@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pynvml
 
 from strata_placement.cards import choose_cards
@@ -17,6 +18,9 @@ from strata_vllm.errors import StrataError
 from strata_vllm.launch.probing import host_speeds, link
 from strata_vllm.launch.probing.cuda import CudaError
 
+SERVER_RAM = GIB  # the most of this process that counts as the server's: it may be a user's own program
+USUAL_HOST_GBPS = 45.0, 3.0  # of RAM and of the disk
+USUAL_CARD = 46, 2.5, 500.0, 25.0  # SMs, their GHz, and the GB/s of its memory and its link
 PCIE_3_LANE_GBPS = 0.82  # what copies reach; each generation doubles it
 
 
@@ -29,20 +33,23 @@ def probe_rig(disk_folder: Path) -> Rig:
             "or describe a machine in a rig file and give it to `strata plan --rig`."
         )
     gpus = tuple(_probe_gpu(card, may_measure=card in visible) for card in cards.list_cards())
-    cores = machine.allowed_threads()
-    host = Host(
-        ram_gib=max(1.0, round(machine.available_ram() / GIB, 1)),
-        cores=cores,
-        ram_gbps=_rounded(host_speeds.ram_gbps(cores)),
-        disk_gbps=_rounded(host_speeds.disk_gbps(disk_folder)),
+    speeds = host_speeds.ram_gbps(machine.allowed_threads()), host_speeds.disk_gbps(disk_folder)
+    return Rig(_host(*map(_rounded, speeds)), gpus)
+
+
+def unmeasured_rig() -> Rig:
+    """This machine's sizes, with a common desktop's speeds."""
+    gpus = (
+        Gpu(card.name[:64], card.total_bytes // MIB, card.capability, *USUAL_CARD, _used_mib(card), card.uuid)
+        for card in (cards.list_cards() if cards.visible_cards() else ())
     )
-    return Rig(host, gpus)
+    return Rig(_host(*USUAL_HOST_GBPS), tuple(gpus))
 
 
 def among_visible(rig: Rig, options: PlanOptions) -> PlanOptions:
     """The options, held to the cards of CUDA_VISIBLE_DEVICES."""
     visible = [card.index for card in cards.visible_cards()]
-    options = replace(options, gpus=options.gpus or tuple(GpuChoice(str(index)) for index in visible))
+    options = replace(options, gpus=options.gpus or tuple(GpuChoice(str(index)) for index in visible) or None)
     if hidden := [card for card in choose_cards(rig, options) if card.index not in visible]:
         raise StrataError(f"--strata-gpus names {hidden[0]}, which CUDA_VISIBLE_DEVICES hides. Change one of them.")
     return options
@@ -54,18 +61,29 @@ def disk_folder(model: Path) -> Path:
     return next((folder for folder in folders if os.access(folder, os.W_OK)), None) or Path(tempfile.gettempdir())
 
 
-def with_model_in_ram(rig: Rig, files: Collection[Path]) -> Rig:
-    """Files on tmpfs are pinned where they lie, so the RAM that they take is the model's to use."""
-    if not (files and machine.is_in_ram(files)):
-        return rig
-    ram_gib = rig.host.ram_gib + sum(path.stat().st_size for path in files) / GIB
-    return replace(rig, host=replace(rig.host, ram_gib=round(ram_gib, 1)))
+def with_ram_for(rig: Rig, files: Collection[Path]) -> Rig:
+    """With the RAM as it was before this process, which a plan counts as the server's.
+
+    Files on tmpfs are pinned where they lie, so the RAM that they take is the model's to use too.
+    """
+    own = psutil.Process().memory_info()
+    ram = machine.available_ram() + min(own.rss - own.shared, SERVER_RAM)
+    ram += sum(path.stat().st_size for path in files) if files and machine.is_in_ram(files) else 0
+    return replace(rig, host=replace(rig.host, ram_gib=round(ram / GIB, 1)))
+
+
+def _host(ram_gbps: float, disk_gbps: float) -> Host:
+    return Host(max(1.0, round(machine.available_ram() / GIB, 1)), machine.allowed_threads(), ram_gbps, disk_gbps)
+
+
+def _used_mib(card: cards.Card) -> int:
+    return (card.total_bytes - card.free_bytes()) // MIB
 
 
 def _probe_gpu(card: cards.Card, may_measure: bool) -> Gpu:
     try:
         handle = pynvml.nvmlDeviceGetHandleByUUID(card.uuid)
-        used_bytes = card.total_bytes - card.free_bytes()  # before the link's probe takes any
+        used_mib = _used_mib(card)  # before the link's probe takes any
         try:
             sms, sm_mhz, bus_bits, memory_mhz = _figures(card, handle)
         except pynvml.NVMLError:  # some containers and virtual machines withhold them
@@ -80,7 +98,7 @@ def _probe_gpu(card: cards.Card, may_measure: bool) -> Gpu:
             clock_ghz=sm_mhz / 1000,
             memory_gbps=round(2 * bus_bits / 8 * memory_mhz / 1000),
             link_gbps=_rounded(link.measure_gbps(card) if may_measure else _rated_link_gbps(handle)),
-            used_mib=used_bytes // MIB,
+            used_mib=used_mib,
             uuid=card.uuid,
         )
     except pynvml.NVMLError as error:

@@ -1,16 +1,27 @@
-"""What is known of a model before any weight is read."""
+"""A model's files, checked, with all that is known of it before any weight is read."""
 
+import hashlib
+import json
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from strata_placement.model import Weights
+from strata_vllm.formats.gguf.experts import LayerExperts
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.rope import implied_scaling
+from strata_vllm.formats.gguf.weights import Weight
 from strata_vllm.formats.held_files import HeldPath
-from strata_vllm.models.common.gguf_draft import GgufDraft
+from strata_vllm.formats.hf_config import Config
+from strata_vllm.models.common.family import Family
+from strata_vllm.models.common.gguf_draft import GgufDraft, open_draft
 from strata_vllm.models.common.gguf_model import GgufModel
 from strata_vllm.models.common.overrides import Overrides
-from strata_vllm.models.common.scope import EMBEDDING
+from strata_vllm.models.common.summing import Sizes, sum_up
+from strata_vllm.spec.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -18,56 +29,63 @@ class Draft:
     """An MTP block. It uses the model's embedding and head."""
 
     path: Path
-    gguf: GgufDraft | None
-    dense_bytes: int
-    expert_bytes: int
-
-    @property
-    def num_layers(self) -> int:
-        """That its experts are held as."""
-        return len(self.gguf.layers) if self.gguf else 1
+    sizes: Sizes = field(repr=False)
+    gguf: GgufDraft | None = None
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path  # the first GGUF shard, or the folder of safetensors
-    gguf: GgufModel | None
-    config: dict[str, Any]  # Hugging Face's config of the text model
-    expert_bytes: int  # routed experts
-    dense_bytes: int  # the rest that sits in VRAM: not an untied embedding, the n-gram table or vision
-    largest_layer_expert_bytes: int
-    draft: Draft | None = None  # an MTP block counts in the totals above only if it is used
-    files: tuple[HeldPath, ...] = ()  # the GGUF's shards, or config.json and then the safetensors
+    files: tuple[HeldPath, ...]  # the GGUF's shards, or config.json and then the safetensors
+    family: Family
+    config: Config
+    sizes: Sizes = field(repr=False)
+    gguf: GgufModel | None = None
+    draft: Draft | None = None  # once one is chosen
     fetched_draft: Path | None = None  # an MTP file from the hub, not yet chosen
     overrides: Overrides | None = None  # `config` has them
     canonical_overrides: dict[str, Any] = field(default_factory=dict)
-    config_before_overrides: dict[str, Any] | None = None
+    config_before_overrides: Config | None = None
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        draft = self.draft
+        num_draft_layers = len(draft.gguf.layers) if draft and draft.gguf else 1
+        return sum_up(self.path, self.family, self.config, self.sizes, draft.sizes if draft else None, num_draft_layers)
 
     @property
-    def own_config(self) -> dict[str, Any]:
-        """As the model's files have it."""
-        return self.config_before_overrides or self.config
+    def profile_name(self) -> str:
+        """A profile only guides the caches, so telling models apart well enough needs no weights."""
+        name, own_config = self.path.name if self.gguf else str(self.path), self.config_before_overrides or self.config
+        expert_bytes = sum(layer.experts.num_bytes for layer in self.spec.layers)
+        return hashlib.sha256(json.dumps([name, own_config, expert_bytes], sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def adjustments(self) -> dict[str, Any]:
         """What the state of a conversation depends on, of the config, besides the plain reading of the files."""
         gguf = self.gguf
-        implied = implied_scaling(Metadata(self.path, gguf.metadata).under(gguf.architecture)) if gguf else {}
+        implied = implied_scaling(Metadata(self.path, gguf.metadata).under(gguf.family.architecture)) if gguf else {}
         return self.canonical_overrides | implied
 
     @property
     def files_with_draft(self) -> set[HeldPath]:
         return {*self.files, *(self.draft.gguf.paths if self.draft and self.draft.gguf else ())}
 
-    @property
-    def gguf_paths(self) -> set[Path]:
-        return {path for part in (self.gguf, self.draft and self.draft.gguf) if part for path in part.paths}
-
 
 def describe_gguf(model: GgufModel) -> Checkpoint:
-    layer_bytes = [layer.num_bytes for layer in model.experts.values()]
-    dense_bytes = sum(weight.loaded_bytes for weight in model.dense.values())
-    if not model.config["tie_word_embeddings"]:
-        dense_bytes -= model.dense[EMBEDDING].loaded_bytes
-    sizes = sum(layer_bytes), dense_bytes, max(layer_bytes)
-    return Checkpoint(Path(model.paths[0]), model, model.config, *sizes, files=model.paths)
+    sizes = _gguf_sizes(model.dense, ((f"model.layers.{index}", layer) for index, layer in model.experts.items()))
+    return Checkpoint(Path(model.paths[0]), model.paths, model.family, model.config, sizes, model)
+
+
+def describe_gguf_draft(model: GgufModel, files: tuple[HeldPath, ...]) -> Draft:
+    gguf = open_draft(model, files)
+    sizes = _gguf_sizes(gguf.dense, ((f"mtp.layers.{index}", layer) for index, layer in enumerate(gguf.layers)))
+    return Draft(Path(files[0]), sizes, gguf)
+
+
+def _gguf_sizes(dense: dict[str, Weight], experts: Iterable[tuple[str, LayerExperts]]) -> Sizes:
+    sizes = {name: Weights(weight.loaded_bytes, math.prod(weight.shape)) for name, weight in dense.items()}
+    for name, layer in experts:
+        count = sum(each.num_experts * each.rows * each.columns for each in (layer.gate, layer.up, layer.down))
+        sizes[f"{name}.mlp.experts.weight"] = Weights(layer.num_bytes, count)
+    return sizes

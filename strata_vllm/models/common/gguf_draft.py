@@ -10,12 +10,11 @@ from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.shards import Shards, read_shards
 from strata_vllm.formats.gguf.weights import Weight
 from strata_vllm.formats.held_files import HeldPath
+from strata_vllm.formats.hf_config import Config
 from strata_vllm.formats.quoting import quote
-from strata_vllm.models.common.gguf_config import Config, build_config, read_architecture
+from strata_vllm.models.common.gguf_config import build_config, read_family
 from strata_vllm.models.common.gguf_model import GgufModel
-from strata_vllm.models.common.scope import take_draft_dense
-
-DRAFT_ARCHITECTURES = ("qwen4exp", "qwen35moe")
+from strata_vllm.models.common.scope import Scope
 
 _GEOMETRY = (
     "num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim",
@@ -44,7 +43,7 @@ def open_draft(model: GgufModel, files: tuple[HeldPath, ...]) -> GgufDraft:
 
 
 def read_draft(model: GgufModel, shards: Shards) -> GgufDraft:
-    config = _config_if_it_belongs(model, Metadata(shards.paths[0], shards.metadata))
+    config = _config_if_it_belongs(model, shards)
     return _take_block(model, shards.paths, shards.tensors, config.get("num_experts", 0))
 
 
@@ -54,28 +53,31 @@ def _take_block(
     config, layer = model.config | {"num_experts": num_experts}, model.config["num_hidden_layers"]
     copies = (f"blk.{layer}.nextn.embed_tokens.", f"blk.{layer}.nextn.shared_head_head.")  # the model's own serve
     block = {name: each for name, each in tensors.items() if name.startswith(f"blk.{layer}.")}
-    if model.architecture not in DRAFT_ARCHITECTURES or not block:
+    if not model.family.has_draft or not block:
         raise StrataError(f"{paths[0]} holds no MTP block that Strata can run. Give the model's mtp-*.gguf file.")
     inventory = Inventory(paths[0], block)
     inventory.take_prefixed(copies)
-    dense = take_draft_dense(inventory, model.architecture, config)
-    width, hidden = config["moe_intermediate_size"], config["hidden_size"]
+    scope = Scope(inventory, {}, config, model.family.has_offset_norms, "mtp.", f"blk.{layer}.")
+    model.family.take_draft(scope)
+    width, hidden = config[model.family.width_key], config["hidden_size"]
     experts = take_experts(inventory, layer, num_experts, width, hidden)
     inventory.check_empty()
-    return GgufDraft(paths, dense, experts, experts.in_runs(model.config["num_experts"]))
+    return GgufDraft(paths, scope.weights, experts, experts.in_runs(model.config["num_experts"]))
 
 
-def _config_if_it_belongs(model: GgufModel, metadata: Metadata) -> Config:
+def _config_if_it_belongs(model: GgufModel, shards: Shards) -> Config:
+    metadata = Metadata(shards.paths[0], shards.metadata)
+
     def refusal(difference: str) -> StrataError:
         return StrataError(
             f"{metadata.path} is a draft for another model than {model.paths[0].name}: {difference}. "
             "Give this model's own mtp-*.gguf file."
         )
 
-    if (architecture := read_architecture(metadata)) != model.architecture:
-        raise refusal(f"its architecture is {quote(architecture)}, not {quote(model.architecture)}")
+    if (family := read_family(metadata)) is not model.family:
+        raise refusal(f"its architecture is {quote(family.architecture)}, not {quote(model.family.architecture)}")
     tokens = metadata.values.get("tokenizer.ggml.tokens", model.vocabulary.tokens)
-    config = build_config(architecture, metadata, len(tokens) if isinstance(tokens, list) else 0, is_tied=False)
+    config = build_config(family, metadata, shards.tensors, len(tokens) if isinstance(tokens, list) else 0)
     for key in _GEOMETRY:
         if config.get(key) != model.config.get(key):
             raise refusal(f"its {key} is {config.get(key)}, not {model.config.get(key)}")

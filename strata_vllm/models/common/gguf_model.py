@@ -17,9 +17,10 @@ from strata_vllm.formats.gguf.tokenizer import Vocabulary, read_vocabulary
 from strata_vllm.formats.gguf.unfollowed import refuse_unfollowed
 from strata_vllm.formats.gguf.weights import Weight
 from strata_vllm.formats.held_files import HeldPath
-from strata_vllm.models.common.gguf_config import Config, build_config, read_architecture
-from strata_vllm.models.common.ngram import ngram_buffers, take_ngram_table
-from strata_vllm.models.common.scope import take_dense
+from strata_vllm.formats.hf_config import Config, read_geometry
+from strata_vllm.models.common.family import GgufFamily, splittings
+from strata_vllm.models.common.gguf_config import build_config, read_family
+from strata_vllm.models.common.scope import Scope
 
 if TYPE_CHECKING:  # `strata plan` reads headers, and torch takes seconds to import
     import torch
@@ -27,7 +28,7 @@ if TYPE_CHECKING:  # `strata plan` reads headers, and torch takes seconds to imp
 
 @dataclass(frozen=True, eq=False)
 class GgufModel:
-    architecture: str
+    family: GgufFamily
     paths: tuple[HeldPath, ...]
     metadata: dict[str, Any] = field(repr=False)
     config: Config = field(repr=False)  # config.json for the text-only class
@@ -35,7 +36,7 @@ class GgufModel:
     vocabulary: Vocabulary = field(repr=False)
     dense: dict[str, Weight] = field(repr=False)  # by HF parameter name
     constants: dict[str, list[int]] = field(repr=False)  # by HF name
-    experts: dict[int, LayerExperts] = field(repr=False)  # by layer
+    experts: dict[int, LayerExperts] = field(repr=False)  # by layer, of those that have any
     ngram_table: FileTensor | None = field(repr=False)
     mtp: dict[str, FileTensor] = field(repr=False)  # the draft blocks, by GGUF name, with nothing undone
 
@@ -59,33 +60,34 @@ def open_gguf(path: Path | str) -> GgufModel:
 def read_gguf(shards: Shards) -> GgufModel:
     metadata = Metadata(shards.paths[0], shards.metadata)
     refuse_companion(shards)
-    architecture = read_architecture(metadata)
-    refuse_foreign_layout(shards, architecture)
-    refuse_unfollowed(metadata, architecture)
-    vocabulary = read_vocabulary(metadata)
+    family = read_family(metadata)
+    refuse_foreign_layout(shards, family.architecture)
+    refuse_unfollowed(metadata, family.architecture, family.unfollowed)
+    vocabulary = read_vocabulary(metadata, splittings())
     config = {
         **{f"{role}_token_id": vocabulary.role_ids.get(role) for role in ("bos", "eos")},
-        **build_config(architecture, metadata, len(vocabulary.tokens), is_tied="output.weight" not in shards.tensors),
+        **build_config(family, metadata, shards.tensors, len(vocabulary.tokens)),
     }
-
-    keys, inventory = metadata.under(architecture), Inventory(metadata.path, shards.tensors)
-    num_layers, has_table = config["num_hidden_layers"], bool(config.get("ple_layer_ids"))
-    width = config.get("moe_intermediate_size") or config["intermediate_size"]
-    model = GgufModel(
-        architecture=architecture,
-        paths=shards.paths,
-        metadata=shards.metadata,
-        config=config,
-        generation_config=generation_config(metadata, config, vocabulary),
-        vocabulary=vocabulary,
-        dense=take_dense(inventory, architecture, config),
-        constants=ngram_buffers(keys) if has_table else {},
-        experts={
-            layer: take_experts(inventory, layer, keys.integer("expert_count"), width, config["hidden_size"])
-            for layer in range(num_layers)
-        },
-        ngram_table=take_ngram_table(inventory, keys) if has_table else None,
-        mtp=inventory.take_prefixed(tuple(f"blk.{i}." for i in range(num_layers, keys.integer("block_count")))),
-    )
+    keys, inventory = metadata.under(family.architecture), Inventory(metadata.path, shards.tensors)
+    geometry, generation = read_geometry(config, metadata.path), generation_config(metadata, config, vocabulary)
+    dense = _take_dense(family, Scope(inventory, {}, config, family.has_offset_norms))
+    shape = geometry.num_experts, config[family.width_key], geometry.hidden_size
+    experts = {layer: take_experts(inventory, layer, *shape) for layer in geometry.expert_layers}
+    table, constants = family.take_table(inventory, keys)
+    blocks = range(geometry.num_hidden_layers, keys.integer("block_count"))
+    mtp = inventory.take_prefixed(tuple(f"blk.{index}." for index in blocks))
     inventory.check_empty()
-    return model
+    return GgufModel(
+        family, shards.paths, shards.metadata, config, generation, vocabulary, dense, constants, experts, table, mtp
+    )
+
+
+def _take_dense(family: GgufFamily, root: Scope) -> dict[str, Weight]:
+    config = root.config
+    root.linear("model.embed_tokens", "token_embd", config["vocab_size"], config["hidden_size"])
+    for index in range(config["num_hidden_layers"]):
+        family.take_layer(root.child(f"model.layers.{index}", f"blk.{index}."), index)
+    family.take_last_norm(root)
+    if not config["tie_word_embeddings"]:
+        root.linear("lm_head", "output", config["vocab_size"], config["hidden_size"])
+    return root.weights

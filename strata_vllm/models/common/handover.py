@@ -1,40 +1,41 @@
 """A checkpoint, passed from the process that checked it to those that load it. They look nothing up by name."""
 
+from dataclasses import replace
 from typing import Any
 
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.shards import read_shards
 from strata_vllm.formats.held_files import HeldPath, hand_over, take_over
-from strata_vllm.launch.finding.draft import counting, describe_gguf_draft
-from strata_vllm.models.common.checkpoint import Checkpoint, describe_gguf
+from strata_vllm.models.common.checkpoint import Checkpoint, describe_gguf, describe_gguf_draft
 from strata_vllm.models.common.gguf_model import read_gguf
 from strata_vllm.models.common.overriding import with_overrides
 from strata_vllm.models.common.safetensors_model import describe_safetensors, describe_safetensors_draft
+from strata_vllm.spec.launch import ModelFiles
 
 
-def hand_over_checkpoint(checkpoint: Checkpoint, overrides: Any = None) -> dict[str, Any]:
-    """As JSON. `overrides` are as the user gave them."""
+def hand_over_checkpoint(checkpoint: Checkpoint, overrides: dict[str, Any] | None) -> ModelFiles:
+    """`overrides` are as the user gave them."""
     draft = checkpoint.draft
-    return {
-        "is_gguf": checkpoint.gguf is not None,
-        "files": [hand_over(file) for file in checkpoint.files],
-        "overrides": overrides,
-        "has_draft": draft is not None,
-        "draft_files": [hand_over(file) for file in draft.gguf.paths] if draft and draft.gguf else [],
-    }
+    return ModelFiles(
+        is_gguf=checkpoint.gguf is not None,
+        files=tuple(map(hand_over, checkpoint.files)),
+        overrides=overrides,
+        has_draft=draft is not None,
+        draft_files=tuple(map(hand_over, draft.gguf.paths)) if draft and draft.gguf else (),
+    )
 
 
-def take_over_checkpoint(record: dict[str, Any], wants_draft: bool) -> Checkpoint:
-    files, has_draft = tuple(map(take_over, record["files"])), wants_draft and record["has_draft"]
-    if record["is_gguf"]:
-        model = read_gguf(read_shards(files))
-        draft = describe_gguf_draft(model, tuple(map(take_over, record["draft_files"]))) if has_draft else None
-        checkpoint = describe_gguf(model)
+def take_over_checkpoint(model: ModelFiles, wants_draft: bool) -> Checkpoint:
+    files, has_draft = tuple(map(take_over, model.files)), wants_draft and model.has_draft
+    if model.is_gguf:
+        gguf = read_gguf(read_shards(files))
+        draft = describe_gguf_draft(gguf, tuple(map(take_over, model.draft_files))) if has_draft else None
+        checkpoint = describe_gguf(gguf)
     else:
         _require_same_config(files[0])
         checkpoint = describe_safetensors(files)
         draft = describe_safetensors_draft(checkpoint) if has_draft else None
-    return counting(with_overrides(checkpoint, record["overrides"]), draft)
+    return replace(with_overrides(checkpoint, model.overrides), draft=draft)
 
 
 def _require_same_config(held: HeldPath) -> None:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from strata_vllm.errors import StrataError
+from strata_vllm.formats.hf_config import EXPERT_COUNTS, Config
 from strata_vllm.formats.quoting import quote
-
-Config = dict[str, Any]
 
 NESTED, ROPE, CONTEXT = "text_config", "rope_parameters", "max_position_embeddings"
 _OLD_ROPE = "rope_scaling"
@@ -20,7 +19,7 @@ _LARGEST = 1e12
 _EXAMPLE = """'{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'"""
 _SIZES = (
     "hidden_size", "vocab_size", "num_hidden_layers", "layer_types", "num_attention_heads", "num_key_value_heads",
-    "head_dim", "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "moe_intermediate_size",
+    "head_dim", "moe_intermediate_size", *EXPERT_COUNTS,
 )  # fmt: skip
 _SCALES = ("rms_norm_eps", "attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
 _KINDS: dict[str, tuple[type, ...]] = {  # of the fields that Strata follows; any other is for vLLM alone

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from strata_vllm.errors import StrataError
-from strata_vllm.formats.hf_config import num_experts, read_json
+from strata_vllm.formats.hf_config import read_json
 from strata_vllm.models.common.checkpoint import Checkpoint
 from strata_vllm.models.common.overrides import NESTED, canonical, merged, read_overrides
 
@@ -15,9 +15,9 @@ def with_overrides(checkpoint: Checkpoint, given: Any) -> Checkpoint:
     own, outer = checkpoint.config, {} if checkpoint.gguf else read_json(checkpoint.files[0])
     is_nested = isinstance(outer.get(NESTED), dict)
     overrides = read_overrides(given, own, outer if is_nested else None, is_gguf=checkpoint.gguf is not None)
-    config = merged(own, overrides.followed)
-    if config.get("num_experts_per_tok", 0) > num_experts(config):
-        raise StrataError(f"--hf-overrides: num_experts_per_tok must be at most the model's {num_experts(config)}.")
+    config, num_experts = merged(own, overrides.followed), checkpoint.spec.num_experts
+    if config.get("num_experts_per_tok", 0) > num_experts:
+        raise StrataError(f"--hf-overrides: num_experts_per_tok must be at most the model's {num_experts}.")
     return replace(
         checkpoint,
         config=config,

@@ -1,39 +1,28 @@
-"""A folder of safetensors, checked and sized from the files' headers."""
+"""A model in safetensors, checked and sized from the files' headers."""
 
-import math
-import os
-import re
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
+from strata_placement.model import Weights
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN
-from strata_vllm.formats.gguf.shards import require_shards, shard_names
 from strata_vllm.formats.held_files import HeldPath, hold
-from strata_vllm.formats.hf_config import USE_UNQUANTIZED, num_experts, read_config, read_json
+from strata_vllm.formats.hf_config import EXPERT_COUNTS, Config, read_geometry, read_json
 from strata_vllm.formats.quoting import quote, quote_all
+from strata_vllm.formats.safetensors import (
+    EXPERT,
+    INDEX,
+    LAYER,
+    USE_UNQUANTIZED,
+    count_weights,
+    weight_files,
+    weight_map,
+)
 from strata_vllm.models.common.checkpoint import Checkpoint, Draft
+from strata_vllm.models.common.family import Family, families
 
-INDEX = "model.safetensors.index.json"
 _BYTES_PER_WEIGHT = 2  # F32 files are loaded as 16-bit too
-_UNQUANTIZED = ("BF16", "F16", "F32", "I64")  # the last for buffers
-
-LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
-EXPERT = re.compile(r"\.experts\.|\.block_sparse_moe\.(?:input|output)_linear\.")
-NOT_IN_VRAM = re.compile(r"(?:^|\.)(?:mtp|visual|vision_\w+|audio_\w+|multi_modal_projector|ple_embedding)\.")
-_TABLE_SHARD = re.compile(r"(.*\.ngram_embedding\.)shard_\d+\.weight")
-_DRAFT_TYPES = ("qwen4_exp_text", "qwen3_5_moe_text")
-# The field with the experts' width, for the models that have three such matrices per expert.
-_WIDTH_FIELDS = {
-    "granitemoe": "intermediate_size",
-    "qwen3_moe": "moe_intermediate_size",
-    "qwen3_5_moe_text": "moe_intermediate_size",
-    "qwen4_exp_text": "moe_intermediate_size",
-}
+_INHERITED = ("architectures", "tie_word_embeddings", "dtype", "torch_dtype")
 
 
 def open_safetensors(folder: Path) -> Checkpoint:
@@ -41,113 +30,74 @@ def open_safetensors(folder: Path) -> Checkpoint:
     read_config(config_file, folder)  # what it rules out is said before what the folder lacks
     names = [path.name for path in folder.iterdir() if path.is_file()]
     files = (config_file, *(hold(folder / name) for name in weight_files(folder, names, folder)))
-    return describe_safetensors(files, _weight_map(folder) if INDEX in names else ())
+    return describe_safetensors(files, weight_map(folder) if INDEX in names else ())
+
+
+def read_config(file: Path, place: object) -> tuple[Config, Family]:
+    """The text model's config. A multimodal model nests it, and keeps a few of its fields outside."""
+    outer = read_json(file)
+    text = outer["text_config"] if isinstance(outer.get("text_config"), dict) else outer
+    config = {key: outer[key] for key in _INHERITED if key in outer} | text
+    # MLX writes "quantization".
+    if quantization := outer.get("quantization_config") or text.get("quantization_config") or outer.get("quantization"):
+        method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
+        raise StrataError(f"{place} is quantized in a format that Strata lacks: {quote(method)}. {USE_UNQUANTIZED}")
+    model_type = outer.get("model_type")
+    known = [each for kind in (model_type, text.get("model_type")) for each in families() if kind in each.model_types]
+    if not isinstance(model_type, str) or not (known or "auto_map" in outer or _is_in_transformers(model_type)):
+        raise StrataError(
+            f"{place} has the unknown architecture {quote(model_type)} (model_type in config.json). "
+            "Choose a mixture-of-experts model that transformers and vLLM know."
+        )
+    if not any(map(config.get, EXPERT_COUNTS)):
+        raise StrataError(
+            f"{place} is a dense model ({quote(model_type)}), with no experts for Strata to place. "
+            "Serve it without --plugin strata, or choose a mixture-of-experts model."
+        )
+    read_geometry(config, place)
+    return config, known[0] if known else Family()
 
 
 def describe_safetensors(files: tuple[HeldPath, ...], indexed: Iterable[str] = ()) -> Checkpoint:
     """`indexed` names the tensors that the folder's index lists."""
     folder = Path(files[0].parent)
-    config, sizes = read_config(files[0], folder), read_sizes(files)
-    if missing := [name for name in indexed if name not in sizes]:
+    config, family = read_config(files[0], folder)
+    counts = {name: count for file in files[1:] for name, count in count_weights(file).items()}
+    if missing := [name for name in indexed if name not in counts]:
         raise StrataError(f"{folder} lacks tensors that its index lists: {quote_all(missing)}. {DOWNLOAD_AGAIN}")
-    is_tied = config.get("tie_word_embeddings", not any("lm_head." in name for name in sizes))
-    skipped = "lm_head.weight" if is_tied else "embed_tokens.weight"
-    experts: Counter[int] = Counter()
-    num_dense = 0
-    for name, size in sizes.items():
-        layer = int(match[1]) if (match := LAYER.search(name)) else -1
-        if NOT_IN_VRAM.search(name) or name.endswith(skipped) or layer >= config["num_hidden_layers"]:
-            continue  # some models number their MTP block as one more layer
-        if EXPERT.search(name):
-            experts[layer] += size
-        else:
-            num_dense += size
-    _check_experts(folder, config, experts)
-    _check_table(folder, config, sizes)
-    return Checkpoint(
-        path=folder,
-        gguf=None,
-        config=config,
-        expert_bytes=_BYTES_PER_WEIGHT * experts.total(),
-        dense_bytes=_BYTES_PER_WEIGHT * num_dense,
-        largest_layer_expert_bytes=_BYTES_PER_WEIGHT * max(experts.values()),
-        files=files,
-    )
+    sizes = {name: Weights(_BYTES_PER_WEIGHT * count, count) for name, count in counts.items()}
+    checkpoint = Checkpoint(folder, files, family, config, sizes)
+    _check_experts(checkpoint)
+    if lacking := family.lacking_tensor(config, sizes):
+        raise StrataError(f"{folder} lacks the tensor {quote(lacking)}. {DOWNLOAD_AGAIN}")
+    return checkpoint
 
 
 def describe_safetensors_draft(checkpoint: Checkpoint) -> Draft | None:
     """None unless the model has exactly one MTP layer, with experts."""
-    sizes = {name: size for name, size in read_sizes(checkpoint.files).items() if name.startswith("mtp.")}
+    sizes = {name: size for name, size in checkpoint.sizes.items() if name.startswith("mtp.")}
     layers = {match[1] for name in sizes if (match := LAYER.search(name))}
-    experts = sum(size for name, size in sizes.items() if EXPERT.search(name))
-    if checkpoint.config.get("model_type") not in _DRAFT_TYPES or layers != {"0"} or not experts:
-        return None
-    dense = sum(sizes.values()) - experts
-    return Draft(checkpoint.path, None, _BYTES_PER_WEIGHT * dense, _BYTES_PER_WEIGHT * experts)
+    is_whole = layers == {"0"} and any(map(EXPERT.search, sizes))
+    return Draft(checkpoint.path, sizes) if checkpoint.family.has_draft and is_whole else None
 
 
-def weight_files(folder: Path, names: list[str], place: object) -> list[str]:
-    """Which of the folder's files make the model. An index rules out spare copies of the weights."""
-    if INDEX in names:
-        files = sorted(set(_weight_map(folder).values()))
-    else:
-        files = sorted({shard for name in names if name.endswith(".safetensors") for shard in shard_names(name)})
-    require_shards(files, set(names).__contains__, place)
-    return files
+def _is_in_transformers(model_type: str) -> bool:
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # it takes seconds
+
+    return model_type in CONFIG_MAPPING_NAMES
 
 
-def _weight_map(folder: Path) -> dict[str, str]:
-    files = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(files, dict) or not files or not all(isinstance(file, str) for file in files.values()):
-        raise StrataError(f"{folder / INDEX} has no weight_map from tensors to files. {DOWNLOAD_AGAIN}")
-    return files
-
-
-def read_sizes(files: tuple[HeldPath, ...]) -> dict[str, int]:
-    """The number of weights in each tensor of a checkpoint's files."""
-    return {name: size for file in files[1:] for name, size in _read_header(file).items()}
-
-
-def _read_header(path: Path) -> dict[str, int]:
-    try:
-        with safe_open(os.fspath(path), "numpy") as file:  # it checks the header against the file's length
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
-    except (SafetensorError, OSError) as error:
-        raise StrataError(f"{path} is truncated or unreadable: {quote(str(error))}. {DOWNLOAD_AGAIN}") from error
-    for name, tensor in slices.items():
-        # Small integer tables, such as a hash router's, are not quantized weights.
-        if tensor.get_dtype() not in _UNQUANTIZED and (name.endswith("weight") or EXPERT.search(name)):
-            raise StrataError(
-                f"{path} is quantized in a format that Strata lacks: tensor {quote(name)} is {tensor.get_dtype()}. "
-                f"{USE_UNQUANTIZED}"
-            )
-    return {name: math.prod(tensor.get_shape()) for name, tensor in slices.items()}
-
-
-def _check_table(folder: Path, config: dict[str, Any], names: Collection[str]) -> None:
-    """vLLM takes the n-gram table for loaded once it has had any one of its shards."""
-    tables = {match[1] for name in names if (match := _TABLE_SHARD.fullmatch(name))}
-    num_shards = config.get("split_ngram_parts")
-    if type(num_shards) is not int:
-        return
-    for table in tables:
-        shards = (f"{table}shard_{index}.weight" for index in range(num_shards))
-        if missing := next((name for name in shards if name not in names), None):
-            raise StrataError(f"{folder} lacks the tensor {quote(missing)}. {DOWNLOAD_AGAIN}")
-
-
-def _check_experts(folder: Path, config: dict[str, Any], experts: Counter[int]) -> None:
+def _check_experts(checkpoint: Checkpoint) -> None:
     """The loader would notice too, but only after the wait."""
-    if not experts:
+    folder, spec, width = checkpoint.path, checkpoint.spec, checkpoint.config.get(checkpoint.family.width_key)
+    if not spec.expert_layers:
         raise StrataError(f"{folder} holds no routed experts that Strata recognises. Give a whole model's folder.")
-    width = config.get(_WIDTH_FIELDS.get(str(config.get("model_type")), ""))
     if type(width) is not int:
         return
-    expected = 3 * num_experts(config) * width * config["hidden_size"]
-    has_dense_layers = config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1
-    for layer in experts if has_dense_layers else range(config["num_hidden_layers"]):
-        if experts[layer] != expected:
+    expected = 3 * spec.num_experts * width * spec.hidden_size
+    for layer in read_geometry(checkpoint.config, folder).expert_layers:
+        if (count := spec.layers[layer].experts.count) != expected:
             raise StrataError(
-                f"{folder}: layer {layer}'s experts have {experts[layer]:,} weights, but config.json implies "
-                f"{expected:,}. {DOWNLOAD_AGAIN}"
+                f"{folder}: layer {layer}'s experts have {count:,} weights, but config.json implies {expected:,}. "
+                f"{DOWNLOAD_AGAIN}"
             )

@@ -1,0 +1,36 @@
+"""How the stages of a plan share the host's RAM and its cores."""
+
+from collections.abc import Sequence
+
+from strata_placement.errors import PlanError
+from strata_placement.problem import Problem
+from strata_placement.sizes import format_size
+
+
+def share_ram(
+    problem: Problem, stages: Sequence[range], has_draft: bool, other_bytes: int = 0
+) -> tuple[int | None, ...]:
+    """A stage needs its embedding and its largest layer. Of its other experts, each gets room for a like share."""
+    model, total = problem.model, problem.ram_for_weights(len(stages), other_bytes)
+    experts = [[model.layers[index].experts.num_bytes for index in layers] for layers in stages]
+    embeddings = [model.embedding_bytes] + [0] * (len(stages) - 1)
+    if has_draft and model.draft:
+        experts[-1].append(model.draft.experts.num_bytes)
+        embeddings[-1] = model.embedding_bytes
+    if len(stages) == 1:
+        return (total if total < embeddings[0] + sum(experts[0]) else None,)
+    if problem.options.ram is not None and total < (least := sum(map(max, experts))):
+        raise PlanError(
+            f"--strata-ram is {format_size(total)}, but each stage needs room for a layer of its experts, "
+            f"which takes {format_size(least)} in all. Raise it."
+        )
+    floors = [embedding + max(sizes) for embedding, sizes in zip(embeddings, experts, strict=True)]
+    rests = [sum(sizes) - max(sizes) for sizes in experts]
+    share = max(0, total - sum(floors)) / max(1, sum(rests))
+    return tuple(
+        floor + int(share * rest) if rest and share < 1 else None for floor, rest in zip(floors, rests, strict=True)
+    )
+
+
+def share_threads(num_threads: int, num_stages: int) -> list[int]:
+    return [max(1, (num_threads + index) // num_stages) for index in range(num_stages)]

@@ -1,0 +1,133 @@
+"""Builds a worker's runtime. The CPU, a card and a stage differ only in what it is built from."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from strata_kernels.accept_drafts import accept_drafts
+from strata_kernels.quants import ggml
+from strata_patches import delta_net_tiles, dropped_drafts, routing_forms, seeded_drafts
+from strata_placement import estimates
+from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
+from strata_placement.sizes import MIB
+from strata_vllm.device.cards import Card
+from strata_vllm.device.driver import Driver
+from strata_vllm.device.gauge import Gauge
+from strata_vllm.device.host_memory import HostMemory
+from strata_vllm.drafting import method
+from strata_vllm.engine.helper_cards import open_helpers, sizes_for
+from strata_vllm.engine.host_side import HostSide
+from strata_vllm.engine.runtime import OnCard, Runtime, Stock
+from strata_vllm.engine.warmup import expert_kernels
+from strata_vllm.engine.warmup.compilers import Compilers
+from strata_vllm.engine.warmup.phases import phase
+from strata_vllm.experts.cache import ExpertCache
+from strata_vllm.experts.cpu_runner import CpuExperts
+from strata_vllm.experts.gpu_runner import GpuExperts
+from strata_vllm.experts.lanes.host import HostLane
+from strata_vllm.formats.file_watch import FileWatch
+from strata_vllm.layers.weights import ModelWeights, RunExperts
+from strata_vllm.memory.manager import VramManager
+from strata_vllm.models.common.checkpoint import Checkpoint
+from strata_vllm.spec.launch import AssignedCard, Launch
+from strata_vllm.stages.gauge import StageGauge
+from strata_vllm.stages.stage import Stage
+
+MIN_DECODE_TOKENS = 16
+PINNED_MARGIN = 128 * MIB  # for all that is pinned after the weights, and as much again for saved conversations
+
+OpenDriver = Callable[[int], Driver]  # by CUDA's index
+
+
+def open_gauges(launch: Launch, rank: int, open_card: Callable[[AssignedCard], Card]) -> list[Gauge]:
+    """Of the stage's own card, and then of its helpers. Call before CUDA starts."""
+    gauges, owners = list[Gauge](), dict[int, Gauge]()
+    for card in launch.stages[rank].cards:
+        kind = StageGauge if len(launch.stages) > 1 and not gauges else Gauge
+        gauges.append(kind(open_card(card), card.cap, owners.get(card.device_index)))
+        owners.setdefault(card.device_index, gauges[-1])
+    return gauges
+
+
+def build(
+    launch: Launch, checkpoint: Checkpoint, stock: Stock, gauges: Sequence[Gauge], open_driver: OpenDriver
+) -> Runtime:
+    rank, config, compilers = stock.worker.rank, stock.config, Compilers()
+    assignment, watch = launch.stages[rank], FileWatch(checkpoint.files_with_draft)
+    if launch.libggml:
+        ggml.use_build(launch.libggml)
+    driver = open_driver(stock.worker.device.index or 0) if assignment.card else None
+    host_memory = HostMemory(driver)
+    if driver:
+        host_memory.keep_margin(PINNED_MARGIN * (2 if launch.disk_cache else 1))
+    weights = ModelWeights(checkpoint, host_memory, stock.worker.device, assignment.ram_budget)
+    config.quant_config.weights = weights
+    routing_forms.apply()
+    with phase("Loading the weights"):
+        if stock.is_cuda:
+            expert_kernels.start_compiling(compilers, weights, assignment.layers, config.model_config.dtype)
+        stock.load()
+        host = HostSide(launch, rank, weights, stock.runner.get_model(), config, watch)
+    compute: OnCard | CpuExperts
+    if driver:
+        compute = _on_card(launch, stock, weights, host, driver, gauges, open_driver)
+    else:
+        assert host.team is not None
+        compute = CpuExperts(host.store, host.team, host.routers)
+    lane = compute.experts.lane if isinstance(compute, OnCard) else None
+    stage = None
+    if len(launch.stages) > 1:
+        stage = Stage(launch.stages, rank, stock.runner, host.team, lane.wake if lane else None)
+    runtime = Runtime(launch, stock, weights, host, compute, stage, compilers)
+    # vLLM builds the layers first, and what runs their experts needs to know every one of them.
+    weights.run_experts = for_every_layer(runtime, compute.experts if isinstance(compute, OnCard) else compute)
+    seeded_drafts.apply(accept_drafts)
+    if method.is_in_use(config.speculative_config):
+        dropped_drafts.apply()
+    if stock.is_cuda:
+        delta_net_tiles.apply()
+    return runtime
+
+
+def for_every_layer(runtime: Runtime, run: RunExperts) -> RunExperts:
+    """The model's layers are traced, and the draft's run only the rows that it needs."""
+    speculator, trace, num_trunk_layers = runtime.stock.speculator, runtime.host.trace, runtime.weights.num_trunk_layers
+    run_draft = speculator.for_wanted_rows(run) if speculator else run
+
+    def run_layer(layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if layer >= num_trunk_layers:
+            return run_draft(layer, x, ids, weights)
+        if trace:
+            trace.record(layer, ids)
+        return run(layer, x, ids, weights)
+
+    return run_layer
+
+
+def _on_card(
+    launch: Launch,
+    stock: Stock,
+    weights: ModelWeights,
+    host: HostSide,
+    driver: Driver,
+    gauges: Sequence[Gauge],
+    open_driver: OpenDriver,
+) -> OnCard:
+    config, assignment = stock.config, launch.stages[stock.worker.rank]
+    dtype, largest_chunk = config.model_config.dtype, config.scheduler_config.max_num_batched_tokens
+    cache = ExpertCache(driver, host.store, launch.cache, weights.num_trunk_layers)
+    max_decode_tokens = max([MIN_DECODE_TOKENS, *(config.compilation_config.cudagraph_capture_sizes or ())])
+    lane = None
+    if host.team or host.store.handle or weights.row_requests:
+        max_tokens = max(max_decode_tokens, LONG_PAIRS_PER_EXPERT * host.store.num_experts // host.top_k)
+        max_tokens = max(max_tokens, config.scheduler_config.max_num_seqs)  # the draft's layer has a row for each
+        lane = HostLane(host.store, host.team, weights.host, dtype, max_tokens, host.top_k, weights.row_requests)
+    sizes, cards = (
+        sizes_for(host.top_k, max_decode_tokens, largest_chunk),
+        zip(assignment.helpers, gauges[1:], strict=True),
+    )
+    helpers = open_helpers(cards, open_driver, driver, cache, weights.host, dtype, sizes, launch.cache)
+    experts = GpuExperts(driver, cache, max_decode_tokens, lane, host.routers, [each.helper for each in helpers])
+    cost = estimates.prompt_cost(weights.checkpoint.spec, cache.prefetch_layout.num_bytes)
+    memory = VramManager(driver, gauges[0], experts, assignment.cards[0].reserve, cost, largest_chunk, helpers)
+    return OnCard(driver, experts, memory)

@@ -1,0 +1,81 @@
+"""Sizing vLLM's KV cache, and giving it memory that a card's manager can move."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.logger import init_logger
+from vllm.v1.attention.backends.utils import record_kv_cache_layout
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.mamba_utils import is_mamba_group
+
+from strata_patches import dry_launches, kv_allocation
+from strata_placement import estimates
+from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, conversation_limit
+from strata_placement.sizes import format_size
+from strata_vllm.drafting import method
+from strata_vllm.engine.runtime import OnCard, Runtime
+from strata_vllm.engine.warmup.rehearsal import rehearsing
+from strata_vllm.errors import StrataError
+from strata_vllm.memory.kv_pages import KvPages
+from strata_vllm.memory.token_buffers import adopt_token_buffers
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+def capacity(runtime: Runtime, block_share: float) -> int:
+    """On a card it is address space, and memory follows use. `block_share` is the stage's, of the whole model's."""
+    config, card = runtime.stock.config, runtime.card
+    context, num_requests = config.model_config.max_model_len, config.scheduler_config.max_num_seqs
+    num_drafts = config.num_speculative_tokens if method.is_in_use(config.speculative_config) else 0
+    value_bytes = estimates.kv_value_bytes(config.cache_config.cache_dtype, config.model_config.dtype.itemsize)
+    num_tokens = context * num_requests if card else context
+    wanted = estimates.kv_capacity(runtime.weights.checkpoint.spec, num_tokens, num_requests, num_drafts, value_bytes)
+    wanted = round(block_share * (config.cache_config.kv_cache_memory_bytes or wanted))
+    if card:
+        return min(wanted, _limit_on(card, runtime))
+    logger.info("%d requests share %s tokens, in %s of RAM.", num_requests, f"{context:,}", format_size(wanted))
+    return wanted
+
+
+@contextmanager
+def allocating(runtime: Runtime, config: KVCacheConfig) -> Iterator[None]:
+    """For the block in which vLLM makes the cache."""
+    state, cache_config = runtime.stock.runner.model_state, runtime.stock.config.cache_config
+    if runtime.stage and isinstance(state, MambaHybridModelState):
+        # vLLM sets about saving recurrent state even on a stage that has none, and fails.
+        state.prefix_caching &= any(group.layer_names and is_mamba_group(group) for group in config.kv_cache_groups)
+    if not (card := runtime.card):
+        yield
+        return
+    record_kv_cache_layout(cache_config, config.kv_cache_layout)
+    layout = cache_config.get_resolved_kv_cache_layout()
+    kv = KvPages(card.driver, config, layout.is_block_compact and not layout.is_block_outermost)
+    card.memory.admit(kv)
+    # In a rehearsal, vLLM's CUDA kernels read tables of indices that its Triton kernels have not filled.
+    with kv_allocation.allocated_from(kv.range.tensor), dry_launches.zeroed_tensors():
+        yield
+
+
+@torch.inference_mode()
+def _limit_on(card: OnCard, runtime: Runtime) -> int:
+    stock, runner, memory = runtime.stock, runtime.stock.runner, card.memory
+    # vLLM's layers size their workspaces in this run. It would take a whole chunk, which the card may not afford.
+    largest, runner.max_num_tokens = runner.max_num_tokens, min(runner.max_num_tokens, SMALLEST_CHUNK)
+    with set_current_vllm_config(stock.config), rehearsing(runtime):
+        runner.profile_run()
+    runner.max_num_tokens = largest
+    card.driver.synchronize()
+    inputs = runtime.stage.hidden_states.inputs.values() if runtime.stage else ()
+    memory.admit(*adopt_token_buffers(card.driver, runner.get_model(), stock.speculator, inputs))
+    card.experts.release_prefetch_buffer()
+    card.driver.release_torch_cache()
+    room = memory.gauge.free_bytes() - memory.reserve - SLACK_BYTES - runtime.assignment.graph_bytes
+    if (limit := conversation_limit(room, memory.prompt_cost)) <= 0:
+        raise StrataError(
+            f"{memory.gauge.card} has no room for conversations once the model is loaded. Raise its cap or free it by "
+            f"{format_size(memory.prompt_cost.of(1024) - room)}, or lower --strata-reserve."
+        )
+    return limit

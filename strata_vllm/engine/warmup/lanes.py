@@ -1,0 +1,37 @@
+"""Measures a card's link, CPU lane and helpers, and tells each layer how to deal its misses among them."""
+
+import torch
+from vllm.logger import init_logger
+
+from strata_kernels.experts.compute import ExpertShape
+from strata_placement.deal import Deal, deal_by_share, deal_by_speed
+from strata_vllm.engine.helper_cards import measure_helpers
+from strata_vllm.engine.runtime import OnCard, Runtime
+from strata_vllm.experts.lanes.speeds import measure_lanes
+
+logger = init_logger(f"vllm.{__name__}")
+
+LAYER_SECONDS, FASTEST_VRAM = 100e-6, 1e12  # the link idles during a layer's dense work: its launches, or its reads
+
+
+@torch.inference_mode()
+def measure(runtime: Runtime, card: OnCard) -> None:
+    store, team, cache, share = runtime.host.store, runtime.host.team, card.experts.cache, runtime.launch.cpu_share
+    idle_link_seconds = max(LAYER_SECONDS, runtime.assignment.dense_bytes / len(cache.layers) / FASTEST_VRAM)
+    deals: dict[ExpertShape, Deal] = {}
+    for index, shape in enumerate(layer.shape for layer in cache.layers):
+        if team is None:
+            break
+        if share is not None:
+            deals[shape] = deal_by_share(share, store.num_experts)
+        elif shape not in deals:
+            speeds = measure_lanes(card.driver, store, team, index)
+            deals[shape] = deal_by_speed(speeds, 0 if store.handle else idle_link_seconds, store.num_experts)
+            logger.info(
+                "Experts of %s and %s take %.0f us over the link, or %.0f us on %d threads after %.0f us a layer. "
+                "The CPU takes %s of 1 to 8 misses.",
+                shape.gate.name, shape.down.name, 1e6 * speeds.fetch, 1e6 * speeds.cpu, team.num_threads,
+                1e6 * speeds.cpu_fixed, ", ".join(map(str, deals[shape].on_cpu[1:9])),
+            )  # fmt: skip
+        cache.set_deal(index, deals[shape])
+    measure_helpers(card.memory.helpers, card.driver, team, runtime.stock.config.model_config.dtype, idle_link_seconds)

@@ -1,0 +1,66 @@
+"""Decides how a server runs: finds its model, has it planned, and refuses what cannot work before any download."""
+
+import os
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.constants import HF_HUB_CACHE
+from vllm.logger import init_logger
+
+from strata_placement.plan import Plan
+from strata_placement.report.table import format_plan
+from strata_vllm.device.cards import visible_cards
+from strata_vllm.launch import drafting
+from strata_vllm.launch.backends import check_kv_type
+from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.launch.needs import check_files, check_needs
+from strata_vllm.launch.planning import Planner
+from strata_vllm.launch.settings import Settings
+from strata_vllm.launch.unsupported import refuse_unsupported, refuse_with_gpu, refuse_with_stages
+from strata_vllm.models.common.checkpoint import Checkpoint
+from strata_vllm.models.common.overriding import with_overrides
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+def decide(args: Any, settings: Settings) -> tuple[Checkpoint, Plan]:
+    """`args` are vLLM's. The checkpoint has its draft if the plan uses it."""
+    refuse_unsupported(args)
+    check_needs(settings)
+    if visible_cards():
+        refuse_with_gpu(args)
+    context = args.max_model_len if (args.max_model_len or 0) > 0 else None
+    options = settings.for_planner(context, args.max_num_seqs, args.kv_cache_dtype)
+    place = args.model if os.path.exists(os.path.expanduser(args.model)) else args.download_dir or HF_HUB_CACHE
+
+    def as_asked(checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint if callable(args.hf_overrides) else with_overrides(checkpoint, args.hf_overrides)
+
+    def plan_for(checkpoint: Checkpoint, state_dir: Path | None) -> Plan:
+        spec = checkpoint.spec
+        if callable(args.hf_overrides) and context:  # it may stretch the context, which vLLM will check
+            spec = replace(spec, context=context)
+        check_files(spec, settings)
+        plan = planner.plan(checkpoint, spec, state_dir, saves=True)
+        check_kv_type(args, spec, plan)
+        if len(plan.stages) > 1:
+            refuse_with_stages(args, settings)
+        return plan
+
+    with closing(Planner(options, Path(os.path.expanduser(place)))) as planner:
+        found = open_checkpoint(
+            args.model,
+            mtp=settings.draft_source,
+            revision=args.revision,
+            token=args.hf_token,
+            download_dir=args.download_dir,
+            check=lambda headers: plan_for(drafting.required_draft(as_asked(headers), settings), state_dir=None),
+        )
+        checkpoint = drafting.find_draft(as_asked(found), settings)
+        plan = plan_for(checkpoint, settings.state_dir)
+    for warning in filter(None, (*plan.warnings, plan.change)):
+        logger.warning("%s", warning)
+    logger.info("%s", format_plan(plan))
+    return checkpoint if plan.draft_tokens else replace(checkpoint, draft=None), plan

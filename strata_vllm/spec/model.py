@@ -1,0 +1,22 @@
+"""All that the rest of Strata may know of a model."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from strata_placement.model import Model
+
+
+class Parsers(NamedTuple):
+    """vLLM's, for where the chat template does not settle them."""
+
+    tools: str = ""
+    reasoning: tuple[str, str] | None = None  # with the mark of a template that needs it
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(Model):
+    """Its sizes are the planner's. Its family fills in what only some models have."""
+
+    parsers: Parsers
+    sparse_attention_group: int | None = None  # the tokens that sparse attention picks at a time
+    has_ngram_table: bool = False
