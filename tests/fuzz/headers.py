@@ -6,9 +6,8 @@ import struct
 import atheris
 import gguf
 
-from tests.support.tiny_models import tiny_model
+from tests.support.tiny_models import ARCHITECTURES, tiny_model
 
-ARCHITECTURES = ["qwen4exp", "qwen35moe", "qwen3moe", "granitemoe"]
 Kind = gguf.GGUFValueType
 FORMATS = {Kind.UINT32: "I", Kind.INT32: "i", Kind.UINT64: "Q", Kind.FLOAT32: "f", Kind.FLOAT64: "d", Kind.BOOL: "?"}
 NUMBERS = [0, 1, 2, 3, 7, 64, 127, 383, 384, 1025, 1 << 16, (1 << 31) - 1, 1 << 63, -1]

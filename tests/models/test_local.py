@@ -64,8 +64,9 @@ def test_sizes(architecture):
     tiny = tiny_model(architecture)
     excluded = [".experts.", "put_linear.", "ple_embedding."] + ["embed_tokens"] * (architecture != "granitemoe")
     tensors = load_file(tiny.folder / "model.safetensors")
-    dense = sum(tensor.nbytes for name, tensor in tensors.items() if not any(part in name for part in excluded))
-    assert sizes(tiny.folder) == sizes(tiny.gguf) == (8 * LAYER_EXPERT_WEIGHTS, 2 * LAYER_EXPERT_WEIGHTS, dense)
+    dense = sum(2 * tensor.numel() for name, tensor in tensors.items() if not any(part in name for part in excluded))
+    experts = sum(tensor.nbytes for name, tensor in tensors.items() if ".experts." in name or "put_linear." in name)
+    assert sizes(tiny.folder) == sizes(tiny.gguf) == (experts, 2 * LAYER_EXPERT_WEIGHTS, dense)
     _, layer_bytes, packed = sizes(tiny.quantized)
     assert layer_bytes == LAYER_EXPERT_WEIGHTS * 34 / 32
     assert dense * 34 / 64 < packed < dense * 0.7

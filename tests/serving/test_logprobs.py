@@ -3,11 +3,11 @@
 import pytest
 
 from benchmarks.harness.metrics import metric, wait_until
+from benchmarks.planning.sample_rigs import read_model
 from tests.support.serving import check_answers, serving
 from tests.support.tiny_models import tiny_model
 
-ARCHITECTURES = ["qwen4exp", "qwen35moe", "qwen3moe", "granitemoe"]
-EXPERT_WEIGHTS, NUM_LAYERS, TOP_K = 3 * 128 * 64, 4, 2
+EXPERT_WEIGHTS, TOP_K = 3 * 128 * 64, 2
 LANES = {
     "link": ["--strata-cpu-share", "0"],
     "cpu": ["--strata-cpu-share", "1", "--strata-cpu-threads", "2"],
@@ -26,6 +26,8 @@ def on_gpu(*values):
         pytest.param("qwen35moe", "quantized", "link", marks=pytest.mark.slow),  # test_drafting has it too
         ("qwen3moe", "quantized", "disk"),
         ("granitemoe", "quantized", "cpu"),
+        pytest.param("glm4moe", "quantized", "disk", marks=pytest.mark.slow),  # a simulated card has it too
+        pytest.param("glm4moe", "folder", "link", marks=pytest.mark.slow),
         on_gpu("qwen4exp", "quantized", "cpu"),
         on_gpu("qwen4exp", "folder", "link"),
         on_gpu("qwen35moe", "folder", "disk"),
@@ -48,7 +50,7 @@ def test_logprobs_match_transformers(architecture, form, lanes, device, tmp_path
             worst = max(worst, check_answers(endpoint, cases, cache_salt="batch"))
         print(f"{architecture} {form} {lanes}: worst logprob difference {worst:.3f}")
 
-        least = NUM_LAYERS * TOP_K * sum(len(case["prompt"]) + 7 for case in cases)
+        least = len(read_model(model.gguf).expert_layers) * TOP_K * sum(len(case["prompt"]) + 7 for case in cases)
         wait_until(lambda: metric(server.url, "strata_routed_experts_total") >= least)
         if device.type == "cuda":
             assert metric(server.url, "strata_cache_slots") == 5
@@ -61,3 +63,22 @@ def test_logprobs_match_transformers(architecture, form, lanes, device, tmp_path
         if lanes == "disk":
             assert metric(server.url, "strata_ram_slots") < 64 // 2
             assert metric(server.url, "strata_disk_read_bytes_total") > 64 * EXPERT_WEIGHTS
+
+
+def test_the_real_decode_kernel_serves_a_model_whose_first_layer_is_dense(device, tmp_path):
+    if device.type == "cuda":
+        pytest.skip("a real card runs it in every other test")
+    model = tiny_model("glm4moe")
+    flags = [
+        "--worker-cls",
+        "tests.support.simulated_card.RealDecodeWorker",
+        "--strata-cache",
+        "128KiB",
+        *LANES["link"],
+    ]
+    flags += ["--max-model-len", "64", "--max-num-seqs", "1", "--max-num-batched-tokens", "12"]
+    with serving(model.quantized, tmp_path, *flags, env={"FAULTS": str(tmp_path)}) as (server, endpoint):
+        print(f"worst logprob difference {check_answers(endpoint, model.quantized_reference[:1], 3):.3f}")
+        wait_until(lambda: metric(server.url, "strata_routed_experts_total") >= 3 * TOP_K * (12 + 2))
+        assert metric(server.url, "strata_experts") == 3 * 16 and metric(server.url, "strata_cache_evictions_total")
+    assert set((tmp_path / "windows").read_text().split()) == {"12", "1"}

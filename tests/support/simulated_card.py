@@ -5,7 +5,7 @@ from strata_vllm.engine.worker import StrataWorker  # isort: skip
 from strata_kernels.experts import compute
 from strata_kernels.matmul.dense import Tiling
 from strata_vllm.engine import build
-from strata_vllm.engine.warmup import prompts
+from strata_vllm.engine.warmup import prompts, sequence
 from strata_vllm.experts import store
 from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.monitoring import monitor
@@ -59,6 +59,21 @@ class LittlePinningSimulatedWorker(SimulatedWorker):
 
     def _warm_up_shapes(self, runtime, longest):
         return EVERY_SHAPE(runtime, longest)[:2]
+
+
+class RealDecodeWorker(SimulatedWorker):
+    """It keeps the kernel that a card decodes with, and lists the tokens of each launch."""
+
+    def _use_quick_kernels(self):
+        sequence._warm_up_prompts, stock = lambda *args: None, compute.ExpertPass.run_window  # nothing is compiled
+
+        def run_window(work, *args):
+            if self.serving:  # vLLM's profiling run uses no result
+                with (faults() / "windows").open("a") as launches:
+                    print(len(work.ids), file=launches)
+                stock(work, *args)
+
+        compute.ExpertPass.run_window = run_window
 
 
 class QuickSimulatedWorker(SimulatedWorker):

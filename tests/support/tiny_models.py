@@ -16,8 +16,14 @@ from filelock import FileLock
 
 from tests.support import llama_cpp, tiny_drafts
 
-ARCHITECTURES = ("qwen4exp", "qwen35moe", "qwen3moe", "granitemoe")
-PRE_TOKENIZERS = {"qwen4exp": "qwen35", "qwen35moe": "qwen35", "qwen3moe": "qwen2", "granitemoe": "refact"}
+PRE_TOKENIZERS = {
+    "qwen4exp": "qwen35",
+    "qwen35moe": "qwen35",
+    "qwen3moe": "qwen2",
+    "granitemoe": "refact",
+    "glm4moe": "glm4",
+}
+ARCHITECTURES = tuple(PRE_TOKENIZERS)
 PROMPT_LENGTHS, NUM_STEPS, NUM_LOGPROBS = (12, 40, 70), 8, 5
 VOCAB, HIDDEN, NUM_EXPERTS = 384, 128, 16
 NUM_PLAIN_TOKENS = 376  # then <|endoftext|>, <|im_start|>, <|im_end|>, <think>, </think> and three unused ids
@@ -57,7 +63,7 @@ def tiny_drafted(architecture: str) -> TinyModel:
 
 
 def converter_job(architecture, folder, output, *options, has_draft=False):
-    no_mtp = ["--no-mtp"] if architecture in ("qwen4exp", "qwen35moe") and not has_draft else []
+    no_mtp = ["--no-mtp"] if architecture in ("qwen4exp", "qwen35moe", "glm4moe") and not has_draft else []
     return PRE_TOKENIZERS[architecture], [folder, "--outfile", output, *no_mtp, *options]
 
 
@@ -90,8 +96,8 @@ def _build(cache):
     jobs = []
     for architecture in ARCHITECTURES:
         root, model = cache / architecture, _model(architecture)
-        model.bfloat16().save_pretrained(root / "hf")
-        _tokenizer().save_pretrained(root / "hf")
+        _with_router_biases(model.bfloat16()).save_pretrained(root / "hf")
+        _tokenizer(architecture).save_pretrained(root / "hf")
         model = type(model).from_pretrained(root / "hf", dtype=torch.float32)  # with RoPE's table in full precision
         lengths = [tiny_drafts.BEFORE_BLOCK_END[architecture]] if architecture in tiny_drafts.BEFORE_BLOCK_END else []
         references, longer = [_reference(model)], [_reference(model, lengths, 12)]
@@ -122,7 +128,7 @@ def _add_draft(architecture, root, references):
     ]
 
 
-def _tokenizer():
+def _tokenizer(architecture):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import TokenizersBackend
 
@@ -133,6 +139,8 @@ def _tokenizer():
     bpe.train_from_iterator([_CORPUS], trainer)
     bpe.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     bpe.add_tokens(["<think>", "</think>"])
+    if architecture == "glm4moe":  # its converter looks for these
+        bpe.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>"])
     assert bpe.token_to_id("<|endoftext|>") == END_OF_TEXT
     return TokenizersBackend(tokenizer_object=bpe, eos_token="<|im_end|>", chat_template=_CHAT_TEMPLATE)
 
@@ -152,6 +160,13 @@ def _config(architecture):
             num_attention_heads=2, num_key_value_heads=1, num_local_experts=NUM_EXPERTS, intermediate_size=64,
             tie_word_embeddings=True, attention_multiplier=0.1875, embedding_multiplier=4.0, residual_multiplier=0.75,
             logits_scaling=1.5,
+        ))  # fmt: skip
+    if architecture == "glm4moe":
+        rope["partial_rotary_factor"] = 0.25
+        return transformers.Glm4MoeConfig(**common | dict(
+            head_dim=64, attention_bias=True, first_k_dense_replace=1, intermediate_size=192, n_shared_experts=2,
+            n_routed_experts=NUM_EXPERTS, moe_intermediate_size=64, routed_scaling_factor=1.5, norm_topk_prob=True,
+            partial_rotary_factor=0.25, bos_token_id=END_OF_TEXT + 5,
         ))  # fmt: skip
     qwen = common | dict(head_dim=64, num_experts=NUM_EXPERTS, moe_intermediate_size=64)
     if architecture == "qwen3moe":
@@ -181,6 +196,17 @@ def _model(architecture):
     for name, parameter in model.named_parameters():
         generator = torch.Generator().manual_seed(zlib.crc32(f"{architecture} {name}".encode()))
         parameter.data = _values(name, parameter.data, model.config, generator)
+    return model
+
+
+def _with_router_biases(model):
+    """They bar four experts, and choose the two that stand in. 16 bits would lose the choice in the offset."""
+    import torch
+
+    generator, biases = torch.Generator().manual_seed(0), 64 + torch.tensor([-2] * 4 + [0.12, 0.06] + [0] * 10)
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias"):
+            module.e_score_correction_bias = biases[torch.randperm(NUM_EXPERTS, generator=generator)]
     return model
 
 
