@@ -1,4 +1,4 @@
-"""Measure a running server's decode and prefill speed, and check its replies. A pack from make_pack must walk."""
+"""Measure a running server's decode and prefill speed, and check its replies. A synthetic pack must walk."""
 
 import argparse
 import json
