@@ -1,1 +1,1 @@
-"""Measurements and checks of a running server. Run each as `python -m benchmarks.NAME`."""
+"""Measurements and checks of a running server. Run each as `python -m benchmarks.GROUP.NAME`."""

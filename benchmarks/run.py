@@ -76,7 +76,8 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
     (pack, table), state, log = files, args.logs / "state", args.logs / f"{setup}.log"
     flags = ["--strata-gpus", f"0:{setup.cap}B", "--max-model-len", str(CONTEXT), "--strata-state-dir", str(state)]
     command = vllm_command(pack, *flags, *steps.FLAGS, *args.flags)
-    shutil.rmtree(state / "profiles", ignore_errors=True)  # an earlier run's would warm the cache for these requests
+    for kept in ("profiles", "plans"):  # an earlier run's would warm the cache, or hold this run to its choices
+        shutil.rmtree(state / kept, ignore_errors=True)
     drop_from_page_cache(table)
     with ExitStack() as stack:
         if setup.is_desktop:

@@ -33,7 +33,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--case", choices=CASES, nargs="+", action="extend", help="default: all")
     add("--control", choices=("first", "all", "none"), default="first", help="which packs get one; default: first")
     add("--no-control", dest="control", action="store_const", const="none", help="the same as --control none")
-    add("--draft", action="store_true", help="put an MTP block beside each pack, so that the server drafts")
+    add("--draft", action="store_true", help="put an MTP block beside each pack, and have the server draft")
     add("--jobs", type=int, default=1, help="servers side by side: give each its share of the GPU after --")
     add("--work", type=Path, help="where packs (up to 2.3 GB a job) lie while served; default: the temporary folder")
     add("--logs", type=Path, default=Path("build/logprob-check"), help="for logs and answers; default: %(default)s")
@@ -96,7 +96,7 @@ def check_side_by_side(specs: Sequence[PackSpec], args: argparse.Namespace) -> l
         runs = []
         for spec, pack in zip(specs, packs, strict=True):
             (args.logs / f"{run_name(spec)}.json").unlink(missing_ok=True)
-            command = vllm_command(pack, *args.flags)
+            command = vllm_command(pack, *["--strata-draft-tokens", "3"] * args.draft, *args.flags)
             server = stack.enter_context(launch(command, log=args.logs / f"{run_name(spec)}.log"))
             runs.append((spec, pack, shlex.join(command), pool.submit(ask, server)))
         outcomes = []

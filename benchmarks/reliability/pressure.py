@@ -1,6 +1,6 @@
 """While a server answers requests, take all but 50 MiB of its card and let go, again and again.
 
-No request may fail or change its answer, and the slots must come back. The server serves a pack from make_pack.
+No request may fail or change its answer, and the slots must come back. The server serves a synthetic pack.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Send a running server thousands of mixed requests, check each reply, and see whether its memory grows.
 
-The server is on this machine, has no other clients, and has a pack from make_pack. Between batches of requests, some
+The server is on this machine, has no other clients, and has a synthetic pack. Between batches of requests, some
 clients leave in the middle of a reply. The first batch warms the server up, so growth counts from its end.
 """
 

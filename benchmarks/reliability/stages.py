@@ -1,6 +1,6 @@
 """Send a running server many mixed requests and check each reply, then compare it with its plan.
 
-The server has a pack from make_pack, on any number of cards. For the comparison, first save the output of
+The server has a synthetic pack, on any number of cards. For the comparison, first save the output of
 `strata plan PACK --json` with the server's flags.
 """
 

@@ -7,6 +7,7 @@ hardly more slots than those during a short chat.
 import argparse
 import os
 import statistics
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -109,13 +110,14 @@ def report(usages: dict[str, Usage], lean_slots: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pack", type=Path, help="a full-size pack from make_pack")
+    parser.add_argument("pack", type=Path, help="a full-size synthetic pack")
     parser.add_argument("--caps", nargs="+", default=["12GiB", "16GiB", "24GiB"], help="served side by side")
     parser.add_argument("--logs", type=Path, default=Path("build/vram"))
     args = parser.parse_args()
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
 
         def start(name: str, cap: str, *flags: str) -> Server:
+            flags += "--strata-state-dir", stack.enter_context(tempfile.TemporaryDirectory())  # each has its own plan
             command = vllm_command(args.pack, "--strata-gpus", f"{visible_cards()[0].index}:{cap}", *flags)
             return stack.enter_context(launch(command, log=args.logs / f"{name}.log"))
 

@@ -12,4 +12,5 @@ class SwitchingScheduler(AsyncStrataScheduler):
     def add_request(self, request: Request) -> None:
         assert self.draft_lengths is not None, "this server has no draft model"
         self.draft_lengths.fixed = (request.sampling_params.extra_args or {}).get("drafts")
+        assert (self.draft_lengths.fixed or 0) <= self.draft_lengths.most, "serve with more --strata-draft-tokens"
         super().add_request(request)

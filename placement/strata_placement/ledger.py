@@ -11,6 +11,8 @@ from strata_placement.sizes import MIB, format_size
 LARGEST_CHUNK, WORTHWHILE_CHUNK, SMALLEST_CHUNK = 32768, 8192, 256
 SLACK_BYTES = 128 * MIB  # for what a decode step allocates outside its graph: logits and sampling
 RUNTIME_BYTES = 600 * MIB  # before it can be measured: the CUDA context, kernels, graphs and vLLM's small buffers
+GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64)  # in tokens. Each graph costs VRAM, and padding routes nowhere.
+DRAFTED_GRAPH_SIZES = (1, 4, 8, 16, 64)  # in requests, for each length of window
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class Headroom(NamedTuple):
     def tokens(self, num_blocks: int, blocks_per_token: float = 0.0) -> int:
         left = self.num_bytes - num_blocks * self.block_bytes
         return int(left // (self.token_bytes + blocks_per_token * self.block_bytes))
+
+
+def graph_sizes(sizes: tuple[int, ...], wanted: int) -> list[int]:
+    largest = min(wanted, sizes[-1])
+    return [*(size for size in sizes if size < largest), largest]
 
 
 def choose_chunk(cost: PromptCost, lendable: int, largest: int) -> int:

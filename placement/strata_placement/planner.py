@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from strata_placement import stability
 from strata_placement.cost.forecast import UNFIT, Forecast
 from strata_placement.cost.tables import Tables
 from strata_placement.errors import PlanError
 from strata_placement.host_shares import share_ram
+from strata_placement.ledger import WORTHWHILE_CHUNK
 from strata_placement.model import Model
 from strata_placement.options import PlanOptions
 from strata_placement.plan import Plan
 from strata_placement.problem import Problem
 from strata_placement.report.describe import describe
 from strata_placement.report.reasons import explain
-from strata_placement.report.refusal import refusal
+from strata_placement.report.refusal import SHORT_CONTEXT, refusal
 from strata_placement.rig import Rig
 from strata_placement.saved_plan import SavedPlan, read_saved_plan, saved_plan_path, write_saved_plan
 from strata_placement.search.roles import Candidate, search
@@ -38,7 +41,11 @@ def make_plan(model: Model, rig: Rig, options: PlanOptions, state_dir: Path | No
     candidates = search(tables)
     forecast = Forecast(tables, candidates[0].layout)
     if candidates[0].score >= UNFIT:
-        raise refusal(forecast)
+        if options.max_model_len or problem.context <= SHORT_CONTEXT:
+            raise refusal(forecast)
+        plan = make_plan(model, rig, replace(options, max_model_len=SHORT_CONTEXT), state_dir, saves)
+        warning = f"The workload's {problem.context:,} tokens do not fit, so the plan is for {SHORT_CONTEXT:,}."
+        return replace(plan, warnings=(warning, *plan.warnings))
     if state_dir is None:
         return _explained(forecast, candidates, rig)
 
@@ -54,7 +61,7 @@ def make_plan(model: Model, rig: Rig, options: PlanOptions, state_dir: Path | No
     plan = _explained(forecast, candidates, rig)
     if saves:
         try:
-            write_saved_plan(path, stability.record(plan, problem))
+            write_saved_plan(path, stability.record(describe(forecast), problem))
         except OSError as error:
             warnings.append(f"The plan cannot be saved to {path}: {error.strerror}. Check --strata-state-dir.")
     return replace(plan, reasons=(*notes, *plan.reasons), change=change, warnings=tuple(warnings))
@@ -73,7 +80,7 @@ def _read(path: Path, model: Model, may_move: bool) -> tuple[SavedPlan | None, l
 
 
 def _explained(forecast: Forecast, candidates: Sequence[Candidate], rig: Rig) -> Plan:
-    plan, tables = describe(forecast), forecast.stages.tables
+    plan, tables = _with_most_drafts(describe(forecast), forecast), forecast.stages.tables
     offered = {card.index for card in tables.problem.cards}
     used = {role.card.index for role in (*plan.stages, *plan.helpers)}
     left_out = [
@@ -88,6 +95,19 @@ def _explained(forecast: Forecast, candidates: Sequence[Candidate], rig: Rig) ->
         runners_up=tuple(_runners_up(plan, tables, candidates)),
         reasons=(*explain(plan, forecast, candidates), *left_out),
     )
+
+
+def _with_most_drafts(plan: Plan, forecast: Forecast) -> Plan:
+    """The server times each number up to the plan's. So a lone stage that drafts gets room for as many as it can have
+    without a shorter chunk, and the prediction stays that of the best number."""
+    tables, layout = forecast.stages.tables, forecast.stages.layouts
+    if len(plan.stages) > 1 or not plan.draft_tokens:
+        return plan
+    for count in range(tables.problem.draft_counts[-1], plan.draft_tokens, -1):
+        wider = Forecast(tables, layout._replace(drafts=np.array([[count]])))
+        if not wider.shortfall[0] and wider.memory.chunk[0, 0] >= min(plan.prefill_chunk, WORTHWHILE_CHUNK):
+            return replace(describe(wider), predicted=plan.predicted, prefill_chunk=plan.prefill_chunk)
+    return plan
 
 
 def _runners_up(plan: Plan, tables: Tables, candidates: Sequence[Candidate]) -> list[Plan]:

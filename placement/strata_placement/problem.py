@@ -73,8 +73,7 @@ class Problem:
 
     def ram_for_weights(self, num_stages: int, other_bytes: int = 0) -> int:
         """For experts and the embedding. `other_bytes` will be taken besides."""
-        total = int(self.host.ram_gib * GIB)
-        auto = total - ram_margin(total) - calibration.ENGINE_RAM - (num_stages - 1) * calibration.STAGE_RAM
+        auto = spare_ram(int(self.host.ram_gib * GIB)) - (num_stages - 1) * calibration.STAGE_RAM
         return max(0, auto - other_bytes) if self.options.ram is None else self.options.ram
 
     def ram_for_experts(self, num_stages: int, other_bytes: int = 0) -> int:
@@ -87,9 +86,10 @@ class Problem:
         return self.options.cpu_threads or min(calibration.MOST_THREADS, max(1, self.host.cores - busy))
 
 
-def ram_margin(total: int) -> int:
-    """What --strata-ram auto leaves free: pinned pages can be neither swapped nor dropped."""
-    return max(calibration.RAM_MARGIN, int(total * calibration.RAM_MARGIN_SHARE))
+def spare_ram(available: int) -> int:
+    """What --strata-ram auto takes. It leaves a margin, since pinned pages can be neither swapped nor dropped."""
+    margin = max(calibration.RAM_MARGIN, int(available * calibration.RAM_MARGIN_SHARE))
+    return max(0, available - margin - calibration.ENGINE_RAM)
 
 
 def _check_host(problem: Problem) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from strata_placement.problem import ram_margin
+from strata_placement import problem
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -30,7 +30,7 @@ def available_ram() -> int:
 
 
 def spare_ram() -> int:
-    return available_ram() - ram_margin(psutil.virtual_memory().total)
+    return problem.spare_ram(available_ram())
 
 
 def allowed_threads() -> int:

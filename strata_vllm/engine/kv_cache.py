@@ -14,7 +14,7 @@ from vllm.v1.worker.mamba_utils import is_mamba_group
 from strata_patches import dry_launches, kv_allocation
 from strata_placement import estimates
 from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, conversation_limit
-from strata_placement.sizes import format_size
+from strata_placement.sizes import MIB, format_size
 from strata_vllm.drafting import method
 from strata_vllm.engine.runtime import OnCard, Runtime
 from strata_vllm.engine.warmup.rehearsal import rehearsing
@@ -23,6 +23,8 @@ from strata_vllm.memory.kv_pages import KvPages
 from strata_vllm.memory.token_buffers import adopt_token_buffers
 
 logger = init_logger(f"vllm.{__name__}")
+
+LATE_BYTES = 256 * MIB  # kernels are yet to be loaded, however few the graphs
 
 
 def capacity(runtime: Runtime, block_share: float) -> int:
@@ -72,7 +74,7 @@ def _limit_on(card: OnCard, runtime: Runtime) -> int:
     memory.admit(*adopt_token_buffers(card.driver, runner.get_model(), stock.speculator, inputs))
     card.experts.release_prefetch_buffer()
     card.driver.release_torch_cache()
-    room = memory.gauge.free_bytes() - memory.reserve - SLACK_BYTES - runtime.assignment.graph_bytes
+    room = memory.gauge.free_bytes() - memory.reserve - SLACK_BYTES - max(runtime.assignment.graph_bytes, LATE_BYTES)
     if (limit := conversation_limit(room, memory.prompt_cost)) <= 0:
         raise StrataError(
             f"{memory.gauge.card} has no room for conversations once the model is loaded. Raise its cap or free it by "

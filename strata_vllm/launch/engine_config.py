@@ -7,6 +7,7 @@ from typing import Any
 from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 
 from strata_patches import open_streams, tokenizer_copies
+from strata_placement.ledger import DRAFTED_GRAPH_SIZES, GRAPH_SIZES, graph_sizes
 from strata_placement.plan import Plan
 from strata_vllm.launch import disk_cache, drafting, shown_cards
 from strata_vllm.launch.assigning import make_launch
@@ -20,9 +21,6 @@ from strata_vllm.models.common.handover import hand_over_checkpoint
 from strata_vllm.monitoring import exposition
 from strata_vllm.spec.model import ModelSpec
 from strata_vllm.system import refusals
-
-GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64)  # each graph costs VRAM, and padding routes nowhere
-DRAFTED_GRAPH_SIZES = (1, 4, 8, 16, 64)  # in requests
 
 
 def prepare(args: Any, settings: Settings) -> ModelSpec:
@@ -104,15 +102,10 @@ def _set_gpu_defaults(args: Any, has_draft: bool) -> None:
         return
     window = 1 + (args.speculative_config or {}).get("num_speculative_tokens", 0)
     if not has_draft:
-        compilation.cudagraph_capture_sizes = _graph_sizes(GRAPH_SIZES, args.max_num_seqs * window)
+        compilation.cudagraph_capture_sizes = graph_sizes(GRAPH_SIZES, args.max_num_seqs * window)
     elif not compilation.decode_cudagraph_capture_request_sizes:  # each length of window gets each of these
-        compilation.decode_cudagraph_capture_request_sizes = _graph_sizes(DRAFTED_GRAPH_SIZES, args.max_num_seqs)
+        compilation.decode_cudagraph_capture_request_sizes = graph_sizes(DRAFTED_GRAPH_SIZES, args.max_num_seqs)
         compilation.max_decode_cudagraph_capture_tokens = GRAPH_SIZES[-1]
-
-
-def _graph_sizes(sizes: tuple[int, ...], wanted: int) -> list[int]:
-    largest = min(wanted, sizes[-1])
-    return [*(size for size in sizes if size < largest), largest]
 
 
 def _set_cpu_defaults(args: Any, plan: Plan, spec: ModelSpec) -> None:

@@ -12,10 +12,11 @@ from strata_placement.options import GpuChoice, PlanOptions
 from strata_placement.plan import Plan
 from strata_placement.planner import make_plan
 from strata_placement.rig import Rig
-from strata_vllm.device import cards
+from strata_placement.sizes import LARGEST
+from strata_vllm.device import cards, machine
 from strata_vllm.errors import StrataError
 from strata_vllm.launch.probing.apart import RigProbe
-from strata_vllm.launch.probing.rig import among_visible, disk_folder, unmeasured_rig, with_ram_for
+from strata_vllm.launch.probing.rig import among_visible, disk_folder, unmeasured_rig, with_ram_before_start
 from strata_vllm.models.common.checkpoint import Checkpoint
 from strata_vllm.spec.model import ModelSpec
 
@@ -43,8 +44,12 @@ class Planner:
             rig, state_dir = self._unmeasured, None
             options = options if len(self._offered) < 2 else replace(options, gpus=(self._likeliest_card(),))
         files = [file for file in checkpoint.files_with_draft if checkpoint.gguf and os.path.exists(str(file))]
+        has_room = options.ram is None or options.ram >= spec.expert_bytes + spec.embedding_bytes
+        mapped_bytes = 0
+        if files and has_room and machine.is_in_ram(files):  # they are pinned where they lie, but a budget would copy
+            options, mapped_bytes = replace(options, ram=LARGEST), sum(file.stat().st_size for file in files)
         try:
-            return make_plan(spec, with_ram_for(rig, files), options, state_dir, saves)
+            return make_plan(spec, with_ram_before_start(rig, mapped_bytes), options, state_dir, saves)
         except PlanError as error:
             raise StrataError(str(error)) from error
 

@@ -159,7 +159,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, ("strata_mtp", 2)),
+        ({}, ("strata_mtp", 3)),
         ({"strata_draft_tokens": "1"}, ("strata_mtp", 1)),
         ({"speculative_config": {"method": "mtp", "num-speculative-tokens": 2}}, ("strata_mtp", 2)),
         ({"speculative_config": NGRAM}, ("ngram", 2)),

@@ -15,7 +15,7 @@ from benchmarks.pack.writer import write_pack
 from strata_placement.rig import Gpu, Host, Rig
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.cli.main import main
-from strata_vllm.device import cards
+from strata_vllm.device import cards, machine
 from strata_vllm.engine.executor import StageExecutor
 from strata_vllm.errors import StrataError
 from strata_vllm.launch import deciding, engine_config, hooks, planning
@@ -118,6 +118,20 @@ def test_q4_on_12_gib_gets_the_chunk_that_it_would_have_with_mtp_off(start):
     flags = {"model": str(pack_path("q4_k_xl")), "strata_gpus": "0:12GiB"}
     (default, _), (off, _) = start(**flags), start(**flags, strata_mtp="off")
     assert (default.speculative_config, default.max_num_batched_tokens) == (None, off.max_num_batched_tokens)
+
+
+@pytest.mark.parametrize("gpus", ["0:12GiB", "0"])
+def test_iq3_keeps_three_drafts_to_choose_from_and_a_whole_chunk(start, gpus):
+    args, _ = start(strata_gpus=gpus)
+    assert args.speculative_config["num_speculative_tokens"] == 3 and args.max_num_batched_tokens >= 8192
+
+
+def test_files_in_ram_count_as_the_models_only_while_no_budget_would_copy_them(start, monkeypatch):
+    pretend_rig(monkeypatch, Rig(Host(5, 16, 60, 3), GPUS))
+    monkeypatch.setattr(machine, "is_in_ram", lambda files: True)
+    assert start(strata_gpus="0")[1][0].ram_budget is None
+    with pytest.raises(SystemExit, match=r"Experts need 30\.0 GiB of RAM"):
+        start(strata_gpus="0", strata_ram="30GiB")
 
 
 def test_a_chunk_that_another_program_cuts_at_the_start_may_grow_back(start, monkeypatch):

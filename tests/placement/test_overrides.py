@@ -110,6 +110,11 @@ def test_a_cap_above_what_the_card_has_is_only_a_bound():
     assert (capped.ledger, capped.card.cap, capped.card.is_capped) == (free.ledger, 12 * GIB, False)
 
 
+def test_with_no_context_given_a_short_one_will_do():
+    plan = plan_for("iq3_s", RIG, gpus="0:9200MiB", workload="agent", max_model_len=None)
+    assert plan.context == 4096 and "33,280 tokens do not fit" in plan.warnings[0]
+
+
 def test_a_given_order_leaves_the_cuts_to_the_search():
     for order in ([0, 1], [1, 0]):
         plan = plan_for("iq3_s", RIG, gpus="{},{}".format(*order), gpu_order="as-given", helpers="none")

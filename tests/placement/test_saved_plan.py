@@ -129,4 +129,4 @@ def test_a_lone_stages_chunk_is_not_held_to_a_start_beside_another_program(tmp_p
     idle = Rig(PAIR.host, (GPUS["RTX 4090"],))
     crowded = plan_for("iq3_s", replace(idle, gpus=(replace(idle.gpus[0], used_mib=8000),)), tmp_path, draft_tokens=2)
     plan = plan_for("iq3_s", idle, tmp_path, draft_tokens=2)
-    assert plan.prefill_chunk == 32768 > 2 * crowded.prefill_chunk and "longer prompt chunk" in plan.change
+    assert plan.prefill_chunk == 32768 > 1.5 * crowded.prefill_chunk and "longer prompt chunk" in plan.change

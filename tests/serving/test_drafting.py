@@ -64,7 +64,9 @@ def test_a_draft_is_found_and_used_with_no_flag(architecture, form, device, tmp_
         path.symlink_to(tiny_model(architecture).gguf)
         (tmp_path / "MTP").symlink_to(model.gguf.parent)
 
-    with serving(path, tmp_path, *flags_for(device)) as (server, endpoint):
+    flags = ["--strata-draft-tokens", "3"] * (device.type == "cuda")  # a card's plan sees no gain for a tiny model
+
+    with serving(path, tmp_path, *flags_for(device, *flags)) as (server, endpoint):
         if device.type == "cuda":
             check_alone_and_batched(endpoint, cases)
         else:  # its kernels are interpreted, a token at a time

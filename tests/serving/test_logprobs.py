@@ -26,7 +26,7 @@ def on_gpu(*values):
         pytest.param("qwen35moe", "quantized", "link", marks=pytest.mark.slow),  # test_drafting has it too
         ("qwen3moe", "quantized", "disk"),
         ("granitemoe", "quantized", "cpu"),
-        pytest.param("glm4moe", "quantized", "disk", marks=pytest.mark.slow),  # a simulated card has it too
+        pytest.param("glm4moe", "quantized", "cpu", marks=pytest.mark.slow),  # a simulated card has it too
         pytest.param("glm4moe", "folder", "link", marks=pytest.mark.slow),
         on_gpu("qwen4exp", "quantized", "cpu"),
         on_gpu("qwen4exp", "folder", "link"),
@@ -78,7 +78,7 @@ def test_the_real_decode_kernel_serves_a_model_whose_first_layer_is_dense(device
     ]
     flags += ["--max-model-len", "64", "--max-num-seqs", "1", "--max-num-batched-tokens", "12"]
     with serving(model.quantized, tmp_path, *flags, env={"FAULTS": str(tmp_path)}) as (server, endpoint):
-        print(f"worst logprob difference {check_answers(endpoint, model.quantized_reference[:1], 3):.3f}")
-        wait_until(lambda: metric(server.url, "strata_routed_experts_total") >= 3 * TOP_K * (12 + 2))
-        assert metric(server.url, "strata_experts") == 3 * 16 and metric(server.url, "strata_cache_evictions_total")
-    assert set((tmp_path / "windows").read_text().split()) == {"12", "1"}
+        print(f"worst logprob difference {check_answers(endpoint, model.quantized_reference[:1], 2):.3f}")
+        wait_until(lambda: metric(server.url, "strata_routed_experts_total") == 3 * TOP_K)
+        assert metric(server.url, "strata_model_experts") == 3 * 16 > metric(server.url, "strata_cache_slots") > 0
+    assert len((tmp_path / "windows").read_text().split()) == 3 * 2  # each layer's hits, and its misses

@@ -32,6 +32,7 @@ def serve(tmp_path_factory):
         folder = tmp_path_factory.mktemp(worker)
         flags = "--worker-cls", f"tests.support.little_pinning.{worker}", "--max-model-len", "4096"
         flags += "--strata-gpus", "0:12GiB", "--strata-cache", "128MiB", "--strata-cpu-share", "0.5"
+        flags += "--strata-mtp", str(pack)
         with serving(pack, folder, *flags, env={"FAULTS": str(folder)}) as (server, endpoint):
             yield folder, server, endpoint
 

@@ -61,24 +61,27 @@ class LittlePinningSimulatedWorker(SimulatedWorker):
         return EVERY_SHAPE(runtime, longest)[:2]
 
 
-class RealDecodeWorker(SimulatedWorker):
-    """It keeps the kernel that a card decodes with, and lists the tokens of each launch."""
-
-    def _use_quick_kernels(self):
-        sequence._warm_up_prompts, stock = lambda *args: None, compute.ExpertPass.run_window  # nothing is compiled
-
-        def run_window(work, *args):
-            if self.serving:  # vLLM's profiling run uses no result
-                with (faults() / "windows").open("a") as launches:
-                    print(len(work.ids), file=launches)
-                stock(work, *args)
-
-        compute.ExpertPass.run_window = run_window
-
-
 class QuickSimulatedWorker(SimulatedWorker):
     """Only the memory handling. Interpreting the experts of whole windows would take minutes."""
 
     def _run_experts(self):
         host = self.runtime.host
         return build.for_every_layer(self.runtime, CpuExperts(host.store, host.team, host.routers))
+
+
+class RealDecodeWorker(QuickSimulatedWorker):
+    """A step of one token gets the kernel that a card decodes with. Its launches are listed."""
+
+    def _use_quick_kernels(self):
+        real, sequence._warm_up_prompts = compute.ExpertPass.run_window, lambda *args: None  # nothing is compiled
+
+        def run_window(*args):
+            with (faults() / "windows").open("a") as launches:
+                print("launched", file=launches)
+            real(*args)
+
+        compute.ExpertPass.run_window = run_window
+
+    def _run_experts(self):
+        real, quick = self.runtime.weights.run_experts, super()._run_experts()
+        return lambda layer, x, *routing: (real if len(x) == 1 else quick)(layer, x, *routing)

@@ -11,7 +11,6 @@ from strata_placement.sizes import GIB, MIB
 STAGE_BYTES = 1100 * MIB  # the CUDA context, kernels and workspaces; how the sum divides is assumed
 SAMPLER_BYTES = 110 * MIB  # logits and the sampler, on the last stage
 GRAPH_BYTES_PER_LAYER = 0.6 * MIB  # for each number of requests and of drafts that is captured
-MOST_GRAPH_SIZES = 7  # powers of two, up to 64
 DRAFT_GRAPH_BYTES = 64 * MIB  # assumed
 HELPER_BYTES = 800 * MIB  # assumed: a context, the expert kernels, and buffers for a piece of a prompt
 # Measured, in copies of the recurrent state: vLLM rounds it up to blocks, and saves more as a conversation grows.

@@ -5,7 +5,15 @@ import numpy as np
 from strata_placement import estimates
 from strata_placement.cost import calibration
 from strata_placement.cost.stages import Stages
-from strata_placement.ledger import SLACK_BYTES, WORTHWHILE_CHUNK, longest_chunks, room_for
+from strata_placement.ledger import (
+    DRAFTED_GRAPH_SIZES,
+    GRAPH_SIZES,
+    SLACK_BYTES,
+    WORTHWHILE_CHUNK,
+    graph_sizes,
+    longest_chunks,
+    room_for,
+)
 
 
 class Memory:
@@ -17,7 +25,8 @@ class Memory:
         tied_copy = model.is_tied * model.embedding_bytes * ((stages.first == 0) & ~stages.is_last)
         self.dense = stages.dense_bytes + self.head + tied_copy
 
-        num_sizes = min(1 + (problem.max_num_seqs - 1).bit_length(), calibration.MOST_GRAPH_SIZES)
+        plain, drafted = (len(graph_sizes(each, problem.max_num_seqs)) for each in (GRAPH_SIZES, DRAFTED_GRAPH_SIZES))
+        num_sizes = np.where(layouts.drafts > 0, drafted, plain)
         self.graphs = num_sizes * (1 + layouts.drafts) * stages.num_layers * calibration.GRAPH_BYTES_PER_LAYER
         self.graphs += stages.is_last * calibration.SAMPLER_BYTES + stages.has_draft * calibration.DRAFT_GRAPH_BYTES
         self.runtime = calibration.STAGE_BYTES + SLACK_BYTES + self.graphs

@@ -12,7 +12,7 @@ BAR_WIDTH, TEXT_WIDTH = 72, 110
 def format_plan(plan: Plan) -> str:
     workload, memory = plan.workload, "VRAM" if plan.has_cards else "RAM"
     requests = "one request" if workload.num_requests == 1 else f"{workload.num_requests} requests at once"
-    drafts = f"drafts {plan.draft_tokens} a step" if plan.draft_tokens else "no drafting"
+    drafts = f"drafts up to {plan.draft_tokens} a step" if plan.draft_tokens else "no drafting"
     lines = [
         f"Plan for {plan.model_name}: {plan.summary}.",
         f"{memory} is shown with {plan.context:,} tokens of context in use. At most {plan.longest_context:,} fit.",

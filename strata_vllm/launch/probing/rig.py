@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,14 +60,10 @@ def disk_folder(model: Path) -> Path:
     return next((folder for folder in folders if os.access(folder, os.W_OK)), None) or Path(tempfile.gettempdir())
 
 
-def with_ram_for(rig: Rig, files: Collection[Path]) -> Rig:
-    """With the RAM as it was before this process, which a plan counts as the server's.
-
-    Files on tmpfs are pinned where they lie, so the RAM that they take is the model's to use too.
-    """
+def with_ram_before_start(rig: Rig, mapped_bytes: int) -> Rig:
+    """As it was before this process, which a plan counts as the server's, and before the model was put in it."""
     own = psutil.Process().memory_info()
-    ram = machine.available_ram() + min(own.rss - own.shared, SERVER_RAM)
-    ram += sum(path.stat().st_size for path in files) if files and machine.is_in_ram(files) else 0
+    ram = machine.available_ram() + min(own.rss - own.shared, SERVER_RAM) + mapped_bytes
     return replace(rig, host=replace(rig.host, ram_gib=round(ram / GIB, 1)))
 
 
