@@ -76,8 +76,8 @@ class Problem:
         auto = spare_ram(int(self.host.ram_gib * GIB)) - (num_stages - 1) * calibration.STAGE_RAM
         return max(0, auto - other_bytes) if self.options.ram is None else self.options.ram
 
-    def ram_for_experts(self, num_stages: int, other_bytes: int = 0) -> int:
-        budget = self.ram_for_weights(num_stages, other_bytes) - self.model.embedding_bytes
+    def ram_for_experts(self, num_stages: int) -> int:
+        budget = self.ram_for_weights(num_stages) - self.model.embedding_bytes
         return max(budget, self.model.largest_layer_expert_bytes)
 
     def cpu_threads(self, num_stages: int) -> int:

@@ -53,10 +53,6 @@ class ExpertCache(Pools):
         """A mask, [layers, experts]. Waits for the device."""
         return torch.stack([lookup.slots for lookup in self.lookups]).cpu().numpy() < 0
 
-    def check_integrity(self) -> None:
-        for pool in self.pools:
-            pool.check_integrity()
-
     def _grow(self, pool: SlotPool, num_slots: int) -> None:
         """New slots stay empty for the misses to come, unless there is one for every expert."""
         pool.grow(num_slots)

@@ -1,6 +1,5 @@
 """Slots of one size: the host's side of their tables, and their memory."""
 
-import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -79,19 +78,6 @@ class SlotPool:
                 self._load(layer, experts[ours[first : first + most]], empty[ours[first : first + most]])
         key_in[empty], ranks[empty] = keys, first_ranks[keys]
         self._write(key_in, ranks)
-
-    def check_integrity(self, unfinished: np.ndarray | None = None) -> None:
-        """The tables agree with each other, and every slot holds its expert's bytes, but for a mask of keys."""
-        key_in, slot_of = self._read()[0], self.tables.slot_of.cpu().numpy()
-        occupied = np.flatnonzero(key_in >= 0)
-        assert (occupied < self.num_slots).all()
-        assert (slot_of[key_in[occupied]] == occupied).all() and (slot_of >= 0).sum() == len(occupied)
-        for slot in (occupied if unfinished is None else occupied[~unfinished[key_in[occupied]]]).tolist():
-            position, expert = divmod(int(key_in[slot]), self._store.num_experts)
-            layer = self.layers[position]
-            addresses = self._store.locate(layer, np.array([expert]), keep=False)[:, expert].tolist()
-            expected = b"".join(map(ctypes.string_at, addresses, self._store.layers[layer].shape.matrix_bytes))
-            assert self._slots[slot].cpu().numpy().tobytes() == expected, f"slot {slot}"
 
     def _load(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
         sources = self._store.locate(layer, experts, keep=False)[:, experts]

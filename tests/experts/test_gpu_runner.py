@@ -25,6 +25,7 @@ from strata_vllm.experts.store import BudgetedStore, ExpertStore
 from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.host_driver import driver_for
+from tests.support.integrity import check_integrity
 
 EXPERTS, TOP_K = 10, 2
 TYPES = (("F16",) * 3, ("F32", "F16", "BF16"), ("F16",) * 3)
@@ -55,7 +56,7 @@ def run_step(runner, num_tokens, seed):
     outs = [runner(index, *(tensor.to(runner.device) for tensor in step)) for index, step in enumerate(steps)]
     for layer, step, out in zip(runner.originals, steps, outs, strict=True):
         assert relative_error(out, expected_output(layer, *step)) < 1e-2
-    runner.cache.check_integrity()
+    check_integrity(runner.cache, runner.cache.store)
 
 
 def counts(runner):
@@ -93,7 +94,7 @@ def test_evictions_are_those_of_the_replay_tool(device):
     ranks = np.floor(policies.strata_ranks(keys, 1, HALF_LIFE_STEPS.value, 5 * BONUS_STEPS.value))
     assert counts(runner)[Counter.FETCHED] == pytest.approx(policies.count_misses(keys, ranks, 5, 0), abs=1)  # ties
     assert counts(runner)[Counter.FETCHED] < policies.count_misses(keys, policies.lru_ranks(keys), 5, 0)
-    runner.cache.check_integrity()
+    check_integrity(runner.cache, runner.cache.store)
 
 
 @pytest.mark.parametrize("share", [0.5, 1])
@@ -125,7 +126,7 @@ def test_a_short_prompt_fills_the_cpus_time_with_its_least_busy_experts(cpu_seco
     assert (runner.cache.lookups[0].placement.lanes == CPU_LANE.value).nonzero().flatten().tolist() == on_cpu
     assert 6 in resident(runner)
     assert relative_error(out, expected_output(runner.originals[0], *step)) < 1e-2
-    runner.cache.check_integrity()
+    check_integrity(runner.cache, runner.cache.store)
 
 
 def test_a_long_prompt_in_warm_up_streams_nothing_and_leaves_no_trace(device, monkeypatch):
@@ -185,7 +186,7 @@ def test_shrinking_keeps_the_warmest_experts(device):
     runner.cache.pools[0].shrink(3)
 
     assert resident(runner) == {4, 5, 1}
-    runner.cache.check_integrity()
+    check_integrity(runner.cache, runner.cache.store)
     runner.cache.shrink_to(0)
     assert runner.cache.num_bytes == 0
     run_step(runner, 1, seed=0)
@@ -203,7 +204,7 @@ def test_a_short_prompt_moves_only_its_absent_experts_once(device):
     assert relative_error(out, expected_output(layer, x, ids, weights)) < 1e-2
     assert counts(runner)[Counter.FETCHED_BYTES] - before == 5 * layer.shape.num_bytes
     assert resident(runner) == {0, 1, 7, 8}
-    runner.cache.check_integrity()
+    check_integrity(runner.cache, runner.cache.store)
 
 
 def test_a_long_prompt_streams_absent_experts_and_leaves_the_cache_alone(device):
@@ -251,7 +252,7 @@ def test_a_graph_captured_with_no_slots_follows_the_cache(share, device):
             target.copy_(source)
         graph.replay()
         assert relative_error(out, expected_output(layer, *step)) < 2e-2
-        runner.cache.check_integrity()
+        check_integrity(runner.cache, runner.cache.store)
     assert min(counts(runner)[name] for name in (Counter.HITS, Counter.FETCHED, Counter.IN_PLACE)) > 0
 
 
@@ -276,4 +277,4 @@ def test_running_out_of_memory_in_a_layer_leaves_no_slot_unfilled(name, device, 
     monkeypatch.undo()
 
     assert len(resident(runner)) > 1
-    runner.cache.check_integrity()
+    check_integrity(runner.cache, runner.cache.store)

@@ -28,6 +28,7 @@ from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.helpers import speeds_of
 from tests.support.host_driver import driver_for
+from tests.support.integrity import check_integrity
 from tests.support.stalled_lane import running_clock, stalled
 
 F16 = ("F16",) * 3
@@ -100,7 +101,7 @@ class Rig:
             if (step[1] >= 0).any():
                 assert relative_error(out, expected_output(layer, *step)) < tolerance
         for cache in (self.cache, *(helper.cache for helper in self.helpers)):
-            cache.check_integrity()
+            check_integrity(cache, self.cache.store)
 
     def count(self, counter, helper=0):
         return int((self.helpers[helper].cache if isinstance(counter, HelperCounter) else self.cache).counters[counter])

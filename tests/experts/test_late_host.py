@@ -18,6 +18,7 @@ from strata_vllm.experts.store import BudgetedStore, ExpertStore
 from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.host_driver import driver_for
+from tests.support.integrity import check_integrity
 from tests.support.stalled_lane import running_clock, stall_while, stalled
 
 EXPERTS, TOP_K, TOKENS = 10, 2, 2
@@ -86,7 +87,7 @@ def test_after_the_card_gives_up_no_wrong_expert_stays_cached(share, from_disk, 
             rig.lane.check()
     rig.lane.resume()
 
-    rig.cache.check_integrity()
+    check_integrity(rig.cache, rig.cache.store)
     assert rig.step(seed=2) < 1e-2
     rig.lane.check()
     if device.type == "cuda":

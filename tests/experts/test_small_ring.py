@@ -26,6 +26,7 @@ from strata_vllm.layers.weights import ModelWeights
 from tests.support.blocks import relative_error
 from tests.support.experts import expected_output, on_disk, random_layer, random_step
 from tests.support.host_driver import HostDriver, driver_for, limit_pinning
+from tests.support.integrity import check_integrity
 
 MARGIN = 128 * MIB
 Q4_K_EXPERT = ExpertShape(2560, 768, *(BY_NAME[name] for name in ("Q4_K", "Q4_K", "Q5_1")))  # 3.5 MiB
@@ -58,7 +59,7 @@ def test_every_kind_of_step_passes_through_a_small_ring(share, slots, device, tm
             step = random_step(layer, num_tokens, 2, seed=10 * seed + index)
             out = runner(index, *(tensor.to(device) for tensor in step))
             assert relative_error(out, expected_output(layer, *step)) < 1e-2
-        cache.check_integrity()
+        check_integrity(cache, cache.store)
     runner.lane.check()
     assert not team or measure_lanes(driver, store, team, 0).cpu > 0
 
@@ -84,7 +85,7 @@ def test_a_graph_takes_its_tokens_through_the_ring_in_turns(device, tmp_path, mo
         prompt_out = runner(0, *(tensor.to(device) for tensor in prompt))
         assert relative_error(out, expected_output(layer, *step)) < 2e-2
         assert relative_error(prompt_out, expected_output(layer, *prompt)) < 2e-2
-        runner.cache.check_integrity()
+        check_integrity(runner.cache, runner.cache.store)
     lane.check()
 
 

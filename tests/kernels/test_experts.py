@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from strata_kernels import reference
 from strata_kernels.experts import grouping
 from strata_kernels.experts.compute import ExpertPass, ExpertShape
 from strata_kernels.quants.types import BY_NAME
@@ -146,8 +145,6 @@ def test_mixed_types_padding_and_partial_tiles(dtype, device):
     expected = (experts.expected(x, ids).view(37, 2, -1) * (weights * (ids >= 0))[..., None]).sum(1)
     assert relative_error(out, expected) < 8e-3
     assert not out[36].any()
-    matrices = lambda expert: [(experts.blocks[i][expert], experts.types[i]) for i in range(3)]  # noqa: E731
-    assert relative_error(reference.experts(matrices, x.float(), ids, weights), expected) < 1e-5
 
 
 def test_grouping_sorts_every_pair_once(device):

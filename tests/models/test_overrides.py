@@ -120,6 +120,10 @@ def test_other_factors_file_state_apart(models):
         ({"num_experts_per_tok": 17}, "at most the model's 16"),
         ({"num_experts_per_tok": "4"}, "must be a positive whole number"),
         ({"rms_norm_eps": "1e-6"}, "is '1e-6', but must be a positive number"),
+        ({"rms_norm_eps": float("nan")}, "is nan, but must be a positive number"),
+        ({"rms_norm_eps": 10**400}, "but must be a positive number"),
+        ({"num_experts_per_tok": True}, "must be a positive whole number"),
+        ({"norm_topk_prob": 1}, "is 1, but must be true or false"),
         ({"num_hidden_layers": 2}, "cannot change num_hidden_layers: the GGUF's tensors make it 4"),
     ],
 )

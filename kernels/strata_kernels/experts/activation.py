@@ -1,6 +1,5 @@
 """What an expert does between its projections. `activation.h` has the same for the CPU's threads."""
 
-import torch
 import triton
 import triton.language as tl
 
@@ -10,7 +9,3 @@ NAME = "silu"  # of the gate, as configs and vLLM name it
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate * (tl.sigmoid(gate) * up)
-
-
-def reference(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.silu(gate) * up

@@ -1,4 +1,4 @@
-"""libggml: conversions between packed blocks and floats, and the CPU's dot products."""
+"""libggml: unpacking blocks, and the CPU's dot products."""
 
 import ctypes
 from functools import cache
@@ -64,16 +64,15 @@ def _path(name: str) -> str:
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def base_library() -> ctypes.CDLL:
     library = ctypes.CDLL(_path("base"))
     library.ggml_get_type_traits.restype = ctypes.POINTER(_TypeTraits)
-    library.ggml_quantize_chunk.argtypes = (ctypes.c_int, _POINTER, _POINTER, _COUNT, _COUNT, _COUNT, _POINTER)
     return library
 
 
 @cache
 def _cpu_library() -> ctypes.CDLL:
-    _library()
+    base_library()
     library = ctypes.CDLL(_path("cpu"))
     library.ggml_cpu_init()
     library.ggml_get_type_traits_cpu.restype = ctypes.POINTER(_CpuTraits)
@@ -84,7 +83,7 @@ def dot_product(qtype: QuantType, num_columns: int) -> tuple[int, int, int]:
     """The addresses of the function that prepares an input for rows of this type and of the dot product itself, and
     the bytes of a prepared input."""
     traits = _cpu_library().ggml_get_type_traits_cpu(qtype.id).contents
-    prepared = _library().ggml_get_type_traits(traits.vec_dot_type).contents
+    prepared = base_library().ggml_get_type_traits(traits.vec_dot_type).contents
     prepare = _cpu_library().ggml_get_type_traits_cpu(traits.vec_dot_type).contents.from_float
     return prepare, traits.vec_dot, num_columns // prepared.blck_size * prepared.type_size
 
@@ -96,16 +95,6 @@ def dequantize(blocks: torch.Tensor, qtype: QuantType) -> torch.Tensor:
         return blocks.view(torch.float32)
     width = blocks.shape[-1] // qtype.block_bytes * qtype.block_weights
     values = torch.empty(*blocks.shape[:-1], width, dtype=torch.float32, device="cpu")
-    _library().ggml_get_type_traits(qtype.id).contents.to_float(blocks.data_ptr(), values.data_ptr(), values.numel())
+    traits = base_library().ggml_get_type_traits(qtype.id).contents
+    traits.to_float(blocks.data_ptr(), values.data_ptr(), values.numel())
     return values
-
-
-def quantize(values: torch.Tensor, qtype: QuantType) -> torch.Tensor:
-    """Floats [..., row weights] to uint8 [..., row bytes], with every column equally important."""
-    values, width = values.float().contiguous(), values.shape[-1]
-    blocks = torch.empty(*values.shape[:-1], qtype.num_bytes(width), dtype=torch.uint8, device="cpu")
-    importance = torch.ones(width, dtype=torch.float32, device="cpu")
-    _library().ggml_quantize_chunk(
-        qtype.id, values.data_ptr(), blocks.data_ptr(), 0, values.numel() // width, width, importance.data_ptr()
-    )
-    return blocks

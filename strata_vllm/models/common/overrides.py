@@ -1,9 +1,10 @@
 """--hf-overrides, merged into a model's config. vLLM alone would replace the rope's parameters whole."""
 
 import copy
-import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.hf_config import EXPERT_COUNTS, Config
@@ -15,18 +16,19 @@ _ROPE_BESIDE = ("rope_theta", "partial_rotary_factor")  # older configs keep the
 _ROPE_NUMBERS = (*_ROPE_BESIDE, "factor", "original_max_position_embeddings")
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "deepseek_yarn")
 _LONGEST_CONTEXT = 1 << 26
-_LARGEST = 1e12
 _EXAMPLE = """'{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'"""
 _SIZES = (
     "hidden_size", "vocab_size", "num_hidden_layers", "layer_types", "num_attention_heads", "num_key_value_heads",
     "head_dim", "moe_intermediate_size", *EXPERT_COUNTS,
 )  # fmt: skip
 _SCALES = ("rms_norm_eps", "attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
-_KINDS: dict[str, tuple[type, ...]] = {  # of the fields that Strata follows; any other is for vLLM alone
-    **dict.fromkeys((CONTEXT, "num_experts_per_tok", "indexer_budget"), (int,)),
-    **dict.fromkeys(_SCALES, (int, float)),
-    **dict.fromkeys(("norm_topk_prob", "tie_word_embeddings"), (bool,)),
-    **dict.fromkeys(("dtype", "mamba_ssm_dtype"), (str,)),
+_COUNT = Annotated[int, Field(gt=0, le=_LONGEST_CONTEXT)], "a positive whole number of a usual size"
+_NUMBER = Annotated[float, Field(gt=0, le=1e12)], "a positive number of a usual size"
+_KINDS: dict[str, tuple[Any, str]] = {  # of the fields that Strata follows; any other is for vLLM alone
+    **dict.fromkeys((CONTEXT, "num_experts_per_tok", "indexer_budget"), _COUNT),
+    **dict.fromkeys(_SCALES, _NUMBER),
+    **dict.fromkeys(("norm_topk_prob", "tie_word_embeddings"), (bool, "true or false")),
+    **dict.fromkeys(("dtype", "mamba_ssm_dtype"), (str, "a string")),
 }
 _FREE_IN_GGUF = {ROPE, *_KINDS, "bos_token_id", "eos_token_id"} - {"tie_word_embeddings"}  # its tensors say the rest
 
@@ -135,7 +137,7 @@ def _yarn_context(config: Config, changes: Config) -> Config:
     rope = _rope_of(whole)
     if not changes.keys() & {ROPE, CONTEXT} or rope["rope_type"] != "yarn":
         return {}
-    factor, original = (_number(rope, key) for key in ("factor", "original_max_position_embeddings"))
+    factor, original = (_checked(rope, key) for key in ("factor", "original_max_position_embeddings"))
     reach = int(min(factor * original, _LONGEST_CONTEXT + 1))
     if reach > _LONGEST_CONTEXT:
         raise StrataError(f"--hf-overrides: YaRN may reach {_LONGEST_CONTEXT:,} tokens at most. Lower its factor.")
@@ -153,11 +155,8 @@ def _check(changes: Config, config: Config, is_gguf: bool) -> None:
             raise StrataError(f"--hf-overrides cannot change {key}: the GGUF's tensors make it {quote(old)}.")
         if key in _SIZES and value != old:
             raise StrataError(f"--hf-overrides cannot change {key}: the model's tensors settle it.")
-        if key in _KINDS and bool not in _KINDS[key] and str not in _KINDS[key]:
-            _number(changes, key, _KINDS[key])
-        elif key in _KINDS and type(value) not in _KINDS[key]:
-            expected = "true or false" if bool in _KINDS[key] else "a string"
-            raise StrataError(f"--hf-overrides: {key} is {quote(value)}, but must be {expected}.")
+        if key in _KINDS:
+            _checked(changes, key, _KINDS[key])
     if ROPE in changes:
         _check_rope(merged(config, changes)[ROPE], changes[ROPE], _rope_of(config))
 
@@ -169,24 +168,19 @@ def _check_rope(rope: Config, changes: Config, own: Config) -> None:
         raise StrataError(f"--hf-overrides: rope_type is {quote(kind)}. This model takes {', '.join(kinds)}.")
     for key in _ROPE_NUMBERS:
         if key in changes:
-            _number(rope, key, kinds=(int,) if key.endswith("embeddings") else (int, float))
+            _checked(rope, key, _COUNT if key.endswith("embeddings") else _NUMBER)
     if kind == "default" and changes.get("factor", 1) != 1 and "rope_type" not in changes:
         raise StrataError(f"--hf-overrides gives a factor and no rope_type. Add one, as in {_EXAMPLE}.")
-    if kind in ("linear", "yarn") and _number(rope, "factor") < 1:
+    if kind in ("linear", "yarn") and _checked(rope, "factor") < 1:
         raise StrataError(f"--hf-overrides: factor is {rope['factor']}, but must be 1 or more.")
 
 
-def _number(values: Config, key: str, kinds: tuple[type, ...] = (int, float)) -> Any:
-    value: Any = values.get(key)
-    if (
-        type(value) not in kinds
-        or not 0 < value < math.inf
-        or value > (_LARGEST if float in kinds else _LONGEST_CONTEXT)
-    ):
-        expected = "number" if float in kinds else "whole number"
-        found = f"is {quote(value)}" if key in values else "is missing"
-        raise StrataError(f"--hf-overrides: {key} {found}, but must be a positive {expected} of a usual size.")
-    return value
+def _checked(values: Config, key: str, kind: tuple[Any, str] = _NUMBER) -> Any:
+    try:
+        return TypeAdapter(kind[0]).validate_python(values.get(key), strict=True)
+    except ValidationError as error:
+        found = f"is {quote(values[key])}" if key in values else "is missing"
+        raise StrataError(f"--hf-overrides: {key} {found}, but must be {kind[1]}.") from error
 
 
 def _deep_merge(old: Any, new: Any) -> Any:

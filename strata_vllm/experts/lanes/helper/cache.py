@@ -59,10 +59,6 @@ class HelperCache(Pools):
         tables.ranks[held] = -1
         slots.fill_(-1)
 
-    def check_integrity(self) -> None:
-        for pool in self.pools:
-            pool.check_integrity(unfinished=self.absent_experts()[pool.layers].ravel())
-
     def _note_size(self, other_slots: int = 0) -> None:
         """What it keeps must outlast what the stage keeps, so it ranks as one cache of both sizes would."""
         super()._note_size(other_slots + self._stage.num_slots)
