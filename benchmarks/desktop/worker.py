@@ -1,4 +1,4 @@
-"""For `--worker-cls`: Strata's worker with a gaming card's SMs, and a CPU lane without AVX-512."""
+"""For `--worker-cls`: Strata's worker with a gaming card's SMs, and a CPU lane with AVX2 alone."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def sms_for(cap: int | None) -> int:
 
 class DesktopWorker(StrataWorker):
     def init_device(self) -> None:
-        dot_products.has_avx512 = lambda: False
+        dot_products.default_kernels = lambda: "avx2"
         self._num_sms = sms_for(self.read_launch().stages[self.rank].cards[0].cap)
         few_sms.hold_to(self._num_sms)
         super().init_device()

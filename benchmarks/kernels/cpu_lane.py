@@ -1,6 +1,7 @@
 """The CPU lane's speed beside RAM's bandwidth on the same threads and, with a GPU, what an idle lane costs a layer."""
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from benchmarks.kernels.card import EXPERTS, HIDDEN, TOP_K, WIDTH, make_cache, s
 from strata_kernels.experts.compute import ExpertShape
 from strata_kernels.host import dot_products
 from strata_kernels.host.cpu_team import CpuTeam
+from strata_kernels.host.dot_products import Kernels
 from strata_kernels.quants.types import BY_NAME, QuantType
 from strata_placement.cost.calibration import BUSY_CORES
 from strata_vllm.device.host_memory import HostMemory
@@ -21,7 +23,7 @@ from strata_vllm.experts.lanes.host import HostLane
 
 # Gate and up; down, whose rows fit no K type.
 TYPES = (("Q4_K", "Q5_1"), ("IQ3_XXS", "IQ4_NL"), ("IQ2_S", "Q2_0"), ("IQ3_S", "IQ4_NL"), ("Q2_0", "Q2_0"))
-COUNTS = (1, 2, 4, 8, 16)
+LOADS = ((1, 1), (4, 1), (16, 1), (4, 2), (4, 4))  # experts, and the tokens of each
 POOL_BYTES = 1 << 30  # far more than any L3
 
 
@@ -54,22 +56,23 @@ def fill_with_experts(pool: torch.Tensor, shape: ExpertShape) -> np.ndarray:
     return pool.data_ptr() + starts[:, None] + shape.num_bytes * np.arange(count)
 
 
-def seconds_for_experts(team: CpuTeam, addresses: np.ndarray, count: int) -> float:
-    """For one token. Each expert is used once."""
-    x, weights = torch.randn(1, HIDDEN).bfloat16(), torch.ones(1, count)
+def seconds_for_experts(team: CpuTeam, addresses: np.ndarray, count: int, num_tokens: int) -> float:
+    """Each expert is used once, by all the tokens."""
+    x, weights = torch.randn(num_tokens, HIDDEN).bfloat16(), torch.ones(num_tokens, count)
     steps = torch.arange(addresses.shape[1] // count * count, dtype=torch.int32).view(-1, 1, count)
-    return statistics.median(team.run_timed(0, addresses, x, ids, weights)[1] for ids in steps)
+    return statistics.median(team.run_timed(0, addresses, x, ids.repeat(num_tokens, 1), weights)[1] for ids in steps)
 
 
-def measure_type(shape: ExpertShape, pool: torch.Tensor, num_threads: int, allows_avx512: bool) -> str:
+def measure_type(shape: ExpertShape, pool: torch.Tensor, num_threads: int, kernels: Kernels) -> str:
     addresses = fill_with_experts(pool, shape)
-    team = CpuTeam([shape], addresses.shape[1], num_threads, allows_avx512)
+    team = CpuTeam([shape], addresses.shape[1], num_threads, kernels)
     ram, figures = len(pool) / median_seconds(lambda _: team.read(pool), 5), []
-    for count in COUNTS:
-        seconds = seconds_for_experts(team, addresses, count)
-        rate = count * shape.num_bytes / seconds
-        figures.append(f"{count} in {seconds * 1e6:.0f} us, {rate / 1e9:.1f} GB/s ({rate / ram:.0%})")
-    return f"{shape.gate.name} and {shape.down.name}: RAM {ram / 1e9:.1f} GB/s; experts: {'; '.join(figures)}"
+    for count, num_tokens in LOADS:
+        seconds = seconds_for_experts(team, addresses, count, num_tokens)
+        figures.append(
+            f"{count} x {num_tokens}: {seconds * 1e6:.0f} us ({count * shape.num_bytes / seconds / ram:.0%})"
+        )
+    return f"{shape.gate.name} and {shape.down.name}, {kernels}, RAM {ram / 1e9:.1f} GB/s. {'; '.join(figures)}"
 
 
 def measure_idle_lane(shape: ExpertShape, num_threads: int) -> str:
@@ -90,14 +93,15 @@ def main() -> None:
     parser.add_argument(
         "--threads", type=int, default=max(1, allowed_threads() - BUSY_CORES * torch.cuda.is_available())
     )
-    parser.add_argument("--ggml", action="store_true", help="time ggml's dot products, and not our AVX-512 ones")
+    usable = dot_products.usable_kernels()
+    parser.add_argument("--kernels", nargs="+", choices=usable, default=usable, help="without this, all")
     arguments = parser.parse_args()
-    num_threads, uses_avx512 = arguments.threads, dot_products.has_avx512() and not arguments.ggml
+    num_threads = arguments.threads
     torch.set_num_threads(1)  # its own pool would spin beside ours
-    print(f"{num_threads} threads, {'AVX-512' if uses_avx512 else 'ggml'} dot products")
+    print(f"{num_threads} threads. Experts x tokens: the time, and the share of RAM's bandwidth")
     pool = HostMemory(None).allocate(POOL_BYTES).data
-    for types in TYPES:
-        print(measure_type(shape_of(*types), pool, num_threads, uses_avx512))
+    for types, kernels in itertools.product(TYPES, arguments.kernels):
+        print(measure_type(shape_of(*types), pool, num_threads, kernels))
     if torch.cuda.is_available():
         print(measure_idle_lane(shape_of(*TYPES[0]), num_threads))
 

@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import time
+from typing import get_args
 
 import numpy as np
 import psutil
@@ -14,18 +15,25 @@ from strata_kernels.quants import ggml
 from strata_kernels.quants.types import BY_NAME
 from strata_vllm.device.host_memory import HostMemory
 from strata_vllm.experts.store import ExpertStore
-from tests.support.blocks import every_type, random_blocks, relative_error
+from tests.support.blocks import every_type, relative_error
 from tests.support.experts import expected_output, random_layer, random_step
 
-needs_avx512 = pytest.mark.skipif(not dot_products.has_avx512(), reason="needs AVX-512 with VNNI and VBMI")
-both_paths = pytest.mark.parametrize(
-    "allows_avx512", [pytest.param(False, id="avx2"), pytest.param(True, id="avx512", marks=needs_avx512)]
+
+def on(kernels, *others):
+    mark = pytest.mark.skipif(kernels not in dot_products.usable_kernels(), reason="this CPU cannot run them")
+    return pytest.param(kernels, *others, marks=mark)
+
+
+all_kernels = pytest.mark.parametrize("kernels", [on(kernels) for kernels in get_args(dot_products.Kernels)])
+OURS = {"avx512": dot_products.AVX512_INPUTS, "avx_vnni": dot_products.AVX2_INPUTS, "avx2": dot_products.AVX2_INPUTS}
+our_dot_products = pytest.mark.parametrize(
+    ("kernels", "name"), [on(kernels, name) for kernels, names in OURS.items() for name in names]
 )
 
 
-def run(layer, step, num_threads=2, allows_avx512=True):
+def run(layer, step, num_threads=2, kernels=None):
     store = ExpertStore([layer], HostMemory(None))
-    return CpuTeam([layer.shape], layer.num_experts, num_threads, allows_avx512).run(0, store.addresses[0, 0], *step)
+    return CpuTeam([layer.shape], layer.num_experts, num_threads, kernels).run(0, store.addresses[0, 0], *step)
 
 
 def before_a_guard_page(data):
@@ -37,64 +45,100 @@ def before_a_guard_page(data):
 
 
 def multiply(matrix, rows, x):
-    quantize = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(matrix.quantize)
-    dot = ctypes.CFUNCTYPE(ctypes.c_float, *[ctypes.c_void_p] * 4)(matrix.dot)
-    quantized = before_a_guard_page(torch.full((matrix.input_bytes,), 255, dtype=torch.uint8))
-    x, rows = before_a_guard_page(x.view(torch.uint8)), before_a_guard_page(rows.flatten()).view(rows.shape)
-    quantize(x.data_ptr(), quantized.data_ptr(), matrix.num_columns)
-    return torch.tensor([dot(ctypes.byref(matrix), row.data_ptr(), quantized.data_ptr(), None) for row in rows])
+    """[rows, inputs], for `x` of up to four inputs."""
+    pointer = ctypes.c_void_p
+    quantize = ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_int64)(matrix.quantize)
+    dot = ctypes.CFUNCTYPE(None, pointer, pointer, pointer, ctypes.c_int, pointer, pointer)(matrix.dot)
+    inputs = [before_a_guard_page(torch.full((matrix.input_bytes,), 255, dtype=torch.uint8)) for _ in x]
+    for values, quantized in zip(map(before_a_guard_page, x.view(torch.uint8)), inputs, strict=True):
+        quantize(values.data_ptr(), quantized.data_ptr(), matrix.num_columns)
+    out, addresses = torch.empty(len(rows), len(x)), (pointer * len(x))(*(each.data_ptr() for each in inputs))
+    for row, results in zip(before_a_guard_page(rows.flatten()).view(rows.shape), out, strict=True):
+        dot(ctypes.byref(matrix), row.data_ptr(), addresses, len(x), results.data_ptr(), None)
+    return out
+
+
+def num_factors(qtype):
+    return 2 if qtype.name in ("Q4_K", "Q5_K", "Q5_1") else 1
 
 
 def arbitrary_blocks(qtype, num_rows, num_blocks):
     """Random bytes, which reach every code and grid point, with moderate numbers for the leading fp16 factors."""
     blocks = torch.randint(256, (num_rows, num_blocks, qtype.block_bytes), dtype=torch.uint8)
-    num_factors = 2 if qtype.name in ("Q4_K", "Q5_1") else 1
-    blocks[..., : 2 * num_factors] = torch.randn(num_rows, num_blocks, num_factors).half().view(torch.uint8)
+    factors = torch.randn(num_rows, num_blocks, num_factors(qtype))
+    blocks[..., : 2 * num_factors(qtype)] = factors.half().view(torch.uint8)
     return blocks.flatten(1)
 
 
-@both_paths
-@pytest.mark.parametrize("name", dot_products.AVX512_INPUTS)
-def test_dot_products_are_exact_on_inputs_that_fit_8_bits(name, allows_avx512):
+@our_dot_products
+def test_dot_products_are_exact_on_inputs_that_fit_8_bits(kernels, name):
     qtype = BY_NAME[name]
     torch.manual_seed(0)
-    for num_blocks in (1, 2, 3, 4, 5, 10, 21, 35):
+    for num_blocks, num_inputs in zip((1, 2, 3, 4, 5, 10, 21, 35), (1, 2, 3, 4) * 2, strict=True):
         num_columns = num_blocks * qtype.block_weights
-        x = torch.randint(-127, 128, (num_columns,)).float()
-        x[::32] = 127
-        span = 32 if allows_avx512 else qtype.block_weights  # the columns that share a scale
-        x *= (2.0 ** torch.randint(-2, 2, (num_columns // span,))).repeat_interleave(span)
+        x = torch.randint(-127, 128, (num_inputs, num_columns)).float()
+        x[:, ::32] = 127
+        x *= (2.0 ** torch.randint(-2, 2, (num_inputs, num_columns // 32))).repeat_interleave(32, dim=1)
         rows = arbitrary_blocks(qtype, 32, num_blocks)
 
-        out = multiply(dot_products.describe(qtype, num_columns, allows_avx512), rows, x)
+        out = multiply(dot_products.describe(qtype, num_columns, kernels), rows, x)
 
-        tolerance = 2e-3 if name == "Q5_1" and not allows_avx512 else 1e-5  # ggml keeps the inputs' sums in fp16
-        assert relative_error(out, ggml.dequantize(rows, qtype).double() @ x.double()) < tolerance
+        assert relative_error(out, ggml.dequantize(rows, qtype).double() @ x.double().T) < 1e-5
 
 
-@both_paths
-@pytest.mark.parametrize("name", dot_products.AVX512_INPUTS)
-def test_dot_products_round_other_inputs_to_8_bits(name, allows_avx512):
+@our_dot_products
+def test_the_largest_products_do_not_overflow(kernels, name):
+    """Each input is at its limit, with the sign of its weight. Rows of one byte reach the largest codes throughout."""
     qtype = BY_NAME[name]
-    num_columns = 5 * qtype.block_weights
-    rows, weights = random_blocks(qtype, 32, num_columns)
-    x = torch.randn(num_columns, generator=torch.Generator().manual_seed(1))
-    x[: qtype.block_weights] = 0
+    rows = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, qtype.block_bytes)
+    rows[:, : 2 * num_factors(qtype)] = torch.tensor([1, 0][: num_factors(qtype)]).half().view(torch.uint8)
+    matrix = dot_products.describe(qtype, qtype.block_weights, kernels)
+    for row, weights in zip(rows, ggml.dequantize(rows, qtype), strict=True):
+        out = multiply(matrix, row[None], 127 * weights.sign()[None])
 
-    out = multiply(dot_products.describe(qtype, num_columns, allows_avx512), rows, x)
-
-    assert relative_error(out, weights @ x) < 1.2e-2
+        assert float(out) == pytest.approx(127 * float(weights.abs().sum()), rel=1e-5)
 
 
-@both_paths
+@our_dot_products
+def test_other_inputs_are_rounded_to_8_bits_and_do_not_affect_each_other(kernels, name):
+    qtype = BY_NAME[name]
+    torch.manual_seed(1)
+    rows, x = arbitrary_blocks(qtype, 32, 5), torch.randn(4, 5 * qtype.block_weights)
+    x[:, : qtype.block_weights] = 0
+    matrix = dot_products.describe(qtype, x.shape[1], kernels)
+
+    out = multiply(matrix, rows, x)
+
+    assert relative_error(out, ggml.dequantize(rows, qtype) @ x.T) < 1.2e-2
+    assert all(torch.equal(multiply(matrix, rows, x[-count:]), out[:, -count:]) for count in (1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("avx2 fma f16c", "avx2"),
+        ("avx2 fma f16c avx512f avx512bw avx512vl avx512_vnni", "avx2"),  # Cascade Lake has no VBMI
+        ("avx2 fma f16c avx_vnni", "avx_vnni"),
+        ("avx2 fma f16c avx_vnni avx512f avx512bw avx512vl avx512_vnni avx512vbmi", "avx512"),
+        ("sse4_2", "ggml"),
+    ],
+)
+def test_a_cpu_gets_the_fastest_kernels_that_it_can_run(monkeypatch, flags, expected):
+    monkeypatch.setattr(ggml, "cpu_flags", lambda: frozenset(flags.split()))
+    monkeypatch.setattr(ggml, "_own_build", [])
+
+    assert dot_products.default_kernels() == expected
+
+
+@all_kernels
 @every_type
-def test_experts_match_ggmls_weights_within_8_bit_activations(qtype, allows_avx512):
+def test_experts_match_ggmls_weights_within_8_bit_activations(qtype, kernels):
     size = max(qtype.block_weights, 40 if qtype.is_float else 32)
     layer = random_layer(HostMemory(None), 3, (qtype.name,) * 3, hidden=size, width=size)
-    x, ids, weights = random_step(layer, 5, 2)
+    x, ids, weights = random_step(layer, 9, 2)  # more to an expert than a dot product takes
     ids[3] = -1
 
-    out = run(layer, (x, ids, weights), allows_avx512=allows_avx512)
+    out = run(layer, (x, ids, weights), kernels=kernels)
 
     assert relative_error(out, expected_output(layer, x, ids, weights)) < 2.5e-2
     assert not out[3].any()

@@ -12,6 +12,7 @@ import torch
 from strata_kernels import native
 from strata_kernels.experts.compute import ExpertShape
 from strata_kernels.host import dot_products
+from strata_kernels.host.dot_products import Kernels
 from strata_kernels.native.structures import CpuBatch, CpuLayer
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -21,10 +22,10 @@ class CpuTeam:
     """One batch at a time. The calling thread is one of the team."""
 
     def __init__(
-        self, shapes: Sequence[ExpertShape], num_experts: int, num_threads: int, allows_avx512: bool = True
+        self, shapes: Sequence[ExpertShape], num_experts: int, num_threads: int, kernels: Kernels | None = None
     ) -> None:
-        self.num_threads = num_threads
-        self._layers = (CpuLayer * len(shapes))(*(_describe_layer(shape, allows_avx512) for shape in shapes))
+        self.num_threads, kernels = num_threads, kernels or dot_products.default_kernels()
+        self._layers = (CpuLayer * len(shapes))(*(_describe_layer(shape, kernels) for shape in shapes))
         self.handle = native.library().strata_cpu_start(self._layers, num_experts, num_threads)
         weakref.finalize(self, native.library().strata_cpu_stop, self.handle).atexit = False
 
@@ -55,6 +56,6 @@ class CpuTeam:
         native.library().strata_cpu_read(self.handle, memory.data_ptr(), memory.nbytes)
 
 
-def _describe_layer(shape: ExpertShape, allows_avx512: bool) -> CpuLayer:
+def _describe_layer(shape: ExpertShape, kernels: Kernels) -> CpuLayer:
     matrices = (shape.gate, shape.hidden), (shape.up, shape.hidden), (shape.down, shape.width)
-    return CpuLayer(shape.hidden, shape.width, *(dot_products.describe(*each, allows_avx512) for each in matrices))
+    return CpuLayer(shape.hidden, shape.width, *(dot_products.describe(*each, kernels) for each in matrices))

@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import cache
+from typing import Literal
 
 import gguf.quants
 import numpy as np
@@ -11,6 +12,8 @@ from strata_kernels import native
 from strata_kernels.native.structures import CpuMatrix
 from strata_kernels.quants import ggml
 from strata_kernels.quants.types import QuantType
+
+Kernels = Literal["avx512", "avx_vnni", "avx2", "ggml"]
 
 # Type: the quantizer of its inputs, and the columns in one of that quantizer's groups.
 AVX512_INPUTS = {
@@ -23,25 +26,43 @@ AVX512_INPUTS = {
     "IQ3_XXS": ("quads", 256),
     "IQ3_S": ("quads", 256),
 }
-_GROUP_HEAD_BYTES = 128  # `struct input` in avx512.h
-_Q2_0_INPUT_BYTES = 72  # for 64 values, with AVX2
+AVX2_INPUTS = {
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"), "octets"),
+    **dict.fromkeys(("Q4_K", "Q5_K", "Q5_1"), "minimums"),
+    "Q2_0": "quads",
+}
+_AVX512_HEAD_BYTES, _AVX2_GROUP_BYTES, _AVX2_GROUP_COLUMNS = 128, 192, 128  # `struct input` in avx512.h and avx2.h
 
 
-def has_avx512() -> bool:
-    return {"avx512f", "avx512bw", "avx512vl", "avx512_vnni", "avx512vbmi"} <= ggml.cpu_flags()
+def usable_kernels() -> list[Kernels]:
+    """The fastest first."""
+    flags = ggml.cpu_flags()
+    usable: dict[Kernels, bool] = {
+        "avx512": {"avx512f", "avx512bw", "avx512vl", "avx512_vnni", "avx512vbmi"} <= flags,
+        "avx_vnni": "avx_vnni" in flags and hasattr(native.library(), "strata_avx_vnni_dot_q4_k"),  # from gcc 11
+        "avx2": ggml.has_avx2(),
+        "ggml": True,
+    }
+    return [name for name, is_usable in usable.items() if is_usable]
 
 
-def describe(qtype: QuantType, num_columns: int, allows_avx512: bool = True) -> CpuMatrix:
-    helper: int | None = None
-    if allows_avx512 and qtype.name in AVX512_INPUTS and has_avx512() and not ggml.has_own_build():
-        inputs, group = AVX512_INPUTS[qtype.name]
-        quantize, dot = _address(f"avx512_quantize_{inputs}"), _address(f"avx512_dot_{qtype.name.lower()}")
-        input_bytes = -(-num_columns // group) * (_GROUP_HEAD_BYTES + group)
-        if qtype.name.startswith("IQ"):
-            helper = _tables(qtype.name).data_ptr()
-    elif qtype.name == "Q2_0" and ggml.has_avx2():
-        quantize, dot = _address("q2_0_quantize"), _address("q2_0_dot")
-        input_bytes = num_columns // 64 * _Q2_0_INPUT_BYTES
+def default_kernels() -> Kernels:
+    return "ggml" if ggml.has_own_build() else usable_kernels()[0]
+
+
+def describe(qtype: QuantType, num_columns: int, kernels: Kernels) -> CpuMatrix:
+    """A type that those kernels lack gets the next best. ggml's Q2_0 is scalar, and twenty times slower than ours."""
+    name, helper = qtype.name, None
+    if kernels == "avx512" and name in AVX512_INPUTS:
+        inputs, group = AVX512_INPUTS[name]
+        quantize, dot = _address(f"avx512_quantize_{inputs}"), _address(f"avx512_dot_{name.lower()}")
+        input_bytes = -(-num_columns // group) * (_AVX512_HEAD_BYTES + group)
+        helper = _avx512_table(name).data_ptr() if name.startswith("IQ") else None
+    elif name in AVX2_INPUTS and ggml.has_avx2() and (kernels != "ggml" or name == "Q2_0"):
+        twin = "avx_vnni" if kernels == "avx_vnni" else "avx2"
+        quantize, dot = _address(f"avx2_quantize_{AVX2_INPUTS[name]}"), _address(f"{twin}_dot_{name.lower()}")
+        input_bytes = -(-num_columns // _AVX2_GROUP_COLUMNS) * _AVX2_GROUP_BYTES
+        helper = _avx2_table(name).data_ptr() if name.startswith("IQ") else None
     else:
         quantize, helper, input_bytes = ggml.dot_product(qtype, num_columns)
         dot = _address("ggml_dot")
@@ -53,17 +74,27 @@ def _address(name: str) -> int | None:
 
 
 @cache
-def _tables(name: str) -> torch.Tensor:
+def _avx512_table(name: str) -> torch.Tensor:
     """Kept for good, since C holds the address. Torch aligns it to the 64 bytes that a vector needs."""
     values = np.tile(gguf.quants.IQ4_NL.kvalues, 4) + 128 if name == "IQ4_NL" else _pack_grid(name)
     return torch.tensor(values, dtype=torch.uint8, device="cpu")
 
 
-def _pack_grid(name: str) -> np.ndarray:
-    """`struct grid` in avx512_grid_blocks.c."""
+@cache
+def _avx2_table(name: str) -> torch.Tensor:
+    values = gguf.quants.IQ4_NL.kvalues if name.startswith("IQ4") else _grid(name)
+    return torch.tensor(values, dtype=torch.int8, device="cpu")
+
+
+def _grid(name: str) -> np.ndarray:
     source = getattr(gguf.quants, name)
     source.init_grid()
-    points = source.grid[0, 0].astype(np.int64)
+    return source.grid[0, 0].astype(np.int64)
+
+
+def _pack_grid(name: str) -> np.ndarray:
+    """`struct grid` in avx512_grid_blocks.c."""
+    points = _grid(name)
     levels, field_bits = np.unique(points), (len(np.unique(points)) - 1).bit_length()
     fields = np.searchsorted(levels, points).reshape(len(points), 2, -1)
     halves = (fields << field_bits * np.arange(fields.shape[-1])).sum(-1)

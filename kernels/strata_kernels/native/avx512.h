@@ -70,7 +70,8 @@ INLINE float dot_groups(const struct cpu_matrix *matrix, const char *row, const 
 }
 
 #define DEFINE_DOT(type, group_bytes, group_columns, factor)                                                       \
-    AVX512 float strata_avx512_dot_##type(const struct cpu_matrix *matrix, const char *row, const char *input,     \
-                                          const char *ahead) {                                                     \
-        return factor * dot_groups(matrix, row, input, ahead, add_##type, group_bytes, group_columns);             \
+    AVX512 void strata_avx512_dot_##type(const struct cpu_matrix *matrix, const char *row,                         \
+                                         const char *const *inputs, int count, float *results, const char *ahead) { \
+        for (int i = 0; i < count; i++)                                                                            \
+            results[i] = factor * dot_groups(matrix, row, inputs[i], ahead, add_##type, group_bytes, group_columns); \
     }

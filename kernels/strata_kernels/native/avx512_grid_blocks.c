@@ -1,4 +1,4 @@
-// AVX-512 dot products of the types that index a grid of points. formats/grid_blocks.py has the layouts.
+// AVX-512 dot products of the types that index a grid of points. quants/grid_blocks.py has the layouts.
 // A block's 256 weights become four vectors: byte i of vector k is weight 4i + k. Byte shuffles stand in for gathers.
 #if defined(__x86_64__)
 #include "avx512.h"

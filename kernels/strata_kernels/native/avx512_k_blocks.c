@@ -1,4 +1,4 @@
-// The AVX-512 dot product of Q4_K. formats/k_blocks.py has the layout.
+// The AVX-512 dot product of Q4_K. quants/k_blocks.py has the layout.
 #if defined(__x86_64__)
 #include "avx512.h"
 

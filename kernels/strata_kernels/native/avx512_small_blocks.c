@@ -1,4 +1,4 @@
-// AVX-512 dot products of the types with one scale per 32 or 64 weights. formats/small_blocks.py has the layouts.
+// AVX-512 dot products of the types with one scale per 32 or 64 weights. quants/small_blocks.py has the layouts.
 // A group is four blocks, each in a quarter of a vector.
 #if defined(__x86_64__)
 #include "avx512.h"

@@ -28,7 +28,8 @@ struct job {
     int32_t *used, *bounds, *pairs, *tokens;  // expert used[i] has pairs[bounds[i]] up to pairs[bounds[i + 1]]
     atomic_int *rows_done;
     char *gate_inputs, *up_inputs, *down_inputs;  // quantized: by token, by token, by place in `pairs`
-    float *middle;
+    const char **gate_input_at, **up_input_at, **down_input_at;  // by place, as are the next two
+    float **out_at, *middle;
 };
 
 static void widen(const uint16_t *halves, float *values, int64_t count, int dtype) {
@@ -73,7 +74,7 @@ static void finish_rows(struct job *job, int i, int count) {
 static void gated_rows(void *context, const struct claim *claim) {
     struct job *job = context;
     const struct cpu_matrix *gate = &job->layer->gate, *up = &job->layer->up;
-    int width = job->layer->width, top_k = job->batch->top_k, lead = lead_of(gate->row_bytes + up->row_bytes);
+    int width = job->layer->width, lead = lead_of(gate->row_bytes + up->row_bytes);
     // With no rows left to prefetch, the thread turns to those that it will start the next phase with.
     int down_row = team_home(job->team, claim->thread, job->num_down_items) * DOWN_ROWS;
     const char *next_phase = row_of(job, job->downs, 0, down_row, job->layer->down.row_bytes);
@@ -95,11 +96,12 @@ static void gated_rows(void *context, const struct claim *claim) {
         }
         const char *gate_row = row_of(job, job->gates, i, row, gate->row_bytes);
         const char *up_row = row_of(job, job->ups, i, row, up->row_bytes);
-        for (int64_t place = job->bounds[i]; place < job->bounds[i + 1]; place++) {
-            int token = job->pairs[place] / top_k;
-            float g = gate->dot(gate, gate_row, job->gate_inputs + token * gate->input_bytes, gate_ahead);
-            float u = up->dot(up, up_row, job->up_inputs + token * up->input_bytes, up_ahead);
-            job->middle[place * width + row] = activate(g, u);
+        for (int64_t place = job->bounds[i]; place < job->bounds[i + 1]; place += MOST_INPUTS) {
+            int num_inputs = MIN(job->bounds[i + 1] - place, MOST_INPUTS);
+            float gates[MOST_INPUTS], ups[MOST_INPUTS];
+            gate->dot(gate, gate_row, job->gate_input_at + place, num_inputs, gates, gate_ahead);
+            up->dot(up, up_row, job->up_input_at + place, num_inputs, ups, up_ahead);
+            for (int j = 0; j < num_inputs; j++) job->middle[(place + j) * width + row] = activate(gates[j], ups[j]);
         }
         count++;
         if (++row == width) finish_rows(job, i++, count), row = count = 0;
@@ -129,7 +131,7 @@ static void down_rows(void *context, const struct claim *claim) {
     struct job *job = context;
     const struct cpu_matrix *down = &job->layer->down;
     const struct cpu_batch *batch = job->batch;
-    int hidden = job->layer->hidden, top_k = batch->top_k, first = claim->first * DOWN_ROWS;
+    int hidden = job->layer->hidden, first = claim->first * DOWN_ROWS;
     int end = MIN(claim->end * DOWN_ROWS, hidden);
     struct down_walk walk = {0, first, first, end, MIN(claim->limit * DOWN_ROWS, hidden)};
     for (int lead = lead_of(down->row_bytes); lead > 0; lead--) {
@@ -144,10 +146,12 @@ static void down_rows(void *context, const struct claim *claim) {
             prefetch(job->down_inputs + job->bounds[i + 1] * down->input_bytes, down->input_bytes);
         for (int row = first; row < end; row++, weights += down->row_bytes) {
             const char *ahead = next_down_row(job, &walk, weights);
-            for (int place = job->bounds[i]; place < job->bounds[i + 1]; place++) {
-                int pair = job->pairs[place];
-                float value = down->dot(down, weights, job->down_inputs + place * down->input_bytes, ahead);
-                batch->out[(int64_t)(pair / top_k) * hidden + row] += batch->weights[pair] * value;
+            for (int place = job->bounds[i]; place < job->bounds[i + 1]; place += MOST_INPUTS) {
+                int num_inputs = MIN(job->bounds[i + 1] - place, MOST_INPUTS);
+                float values[MOST_INPUTS];
+                down->dot(down, weights, job->down_input_at + place, num_inputs, values, ahead);
+                for (int j = 0; j < num_inputs; j++)
+                    job->out_at[place + j][row] += batch->weights[job->pairs[place + j]] * values[j];
             }
         }
     }
@@ -167,7 +171,8 @@ static size_t lay_out(struct job *job, char *scratch, int64_t num_experts, int64
     TAKE(used, 4 * num_experts), TAKE(bounds, 4 * (num_experts + 1)), TAKE(rows_done, 4 * num_experts);
     TAKE(pairs, 4 * num_pairs), TAKE(tokens, 4 * num_tokens), TAKE(middle, 4 * num_pairs * layer->width);
     TAKE(gate_inputs, num_tokens * layer->gate.input_bytes), TAKE(up_inputs, num_tokens * layer->up.input_bytes);
-    TAKE(down_inputs, num_pairs * layer->down.input_bytes);
+    TAKE(down_inputs, num_pairs * layer->down.input_bytes), TAKE(out_at, 8 * num_pairs);
+    TAKE(gate_input_at, 8 * num_pairs), TAKE(up_input_at, 8 * num_pairs), TAKE(down_input_at, 8 * num_pairs);
 #undef TAKE
     if (layer->up.quantize == layer->gate.quantize) job->up_inputs = job->gate_inputs;
     return at;
@@ -175,6 +180,7 @@ static size_t lay_out(struct job *job, char *scratch, int64_t num_experts, int64
 
 static void sort_pairs(struct job *job, int num_experts) {
     const struct cpu_batch *batch = job->batch;
+    const struct cpu_layer *layer = job->layer;
     int32_t cursor[num_experts];
     memset(cursor, 0, sizeof cursor);
     for (int pair = 0; pair < batch->num_tokens * batch->top_k; pair++)
@@ -189,8 +195,11 @@ static void sort_pairs(struct job *job, int num_experts) {
     }
     for (int pair = 0; pair < batch->num_tokens * batch->top_k; pair++) {
         if (batch->ids[pair] < 0) continue;
-        job->pairs[cursor[batch->ids[pair]]++] = pair;
-        int token = pair / batch->top_k;
+        int64_t place = cursor[batch->ids[pair]]++, token = pair / batch->top_k;
+        job->pairs[place] = pair, job->out_at[place] = batch->out + token * layer->hidden;
+        job->gate_input_at[place] = job->gate_inputs + token * layer->gate.input_bytes;
+        job->up_input_at[place] = job->up_inputs + token * layer->up.input_bytes;
+        job->down_input_at[place] = job->down_inputs + place * layer->down.input_bytes;
         if (!job->num_tokens || job->tokens[job->num_tokens - 1] != token) job->tokens[job->num_tokens++] = token;
     }
 }

@@ -5,7 +5,7 @@ enum { PIECE_COLUMNS = 512 };  // whole blocks of every type
 
 typedef void (*ggml_dot_fn)(int count, float *result, size_t, const void *row, size_t, const void *input, size_t, int);
 
-float strata_ggml_dot(const struct cpu_matrix *matrix, const char *row, const char *input, const char *ahead) {
+static float dot_one(const struct cpu_matrix *matrix, const char *row, const char *input, const char *ahead) {
     ggml_dot_fn dot = (ggml_dot_fn)matrix->helper;
     int64_t count = matrix->num_columns, at = 0;
     float sum = 0, piece;
@@ -20,4 +20,9 @@ float strata_ggml_dot(const struct cpu_matrix *matrix, const char *row, const ch
     prefetch(ahead + at, matrix->row_bytes - at);
     dot(count, &piece, 0, row + at, 0, input, 0, 1);
     return sum + piece;
+}
+
+void strata_ggml_dot(const struct cpu_matrix *matrix, const char *row, const char *const *inputs, int count,
+                     float *results, const char *ahead) {
+    for (int i = 0; i < count; i++) results[i] = dot_one(matrix, row, inputs[i], ahead);
 }

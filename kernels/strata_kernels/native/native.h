@@ -73,8 +73,10 @@ int read_table_rows(const struct row_table *table, int64_t count, struct team *t
 // cpu_experts.c
 typedef void (*quantize_fn)(const float *values, void *blocks, int64_t count);
 struct cpu_matrix;
-// A row times a quantized input. Along the way it prefetches a row's worth of bytes from `ahead`.
-typedef float (*dot_fn)(const struct cpu_matrix *matrix, const char *row, const char *input, const char *ahead);
+enum { MOST_INPUTS = 4 };
+// A row times each of a few quantized inputs. Along the way it prefetches a row's worth of bytes from `ahead`.
+typedef void (*dot_fn)(const struct cpu_matrix *matrix, const char *row, const char *const *inputs, int count,
+                       float *results, const char *ahead);
 struct cpu_matrix {
     quantize_fn quantize;
     dot_fn dot;
