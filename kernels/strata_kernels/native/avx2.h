@@ -36,6 +36,7 @@ struct products {
     __m256 sums[MOST_INPUTS];
     const char *const *inputs;
     int64_t at;  // in each input
+    const uint16_t *indices;  // of the piece, for a type that has to put them together
     int count, has_vnni;
 };
 
@@ -62,7 +63,8 @@ INLINE __m256i spread_bits(__m256i bytes, int first, int stride) {
 // Units 0 and 2 of sixteen bytes each, and units 1 and 3. Low nibbles come first in a unit.
 INLINE void split_nibbles(__m256i even, __m256i odd, __m256i *nibbles) {
     __m256i halves[2] = {_mm256_unpacklo_epi64(even, odd), _mm256_unpackhi_epi64(even, odd)};
-    UNROLLED for (int k = 0; k < 4; k++) nibbles[k] = _mm256_srli_epi16(halves[k % 2], k / 2 * 4) & _mm256_set1_epi8(15);
+    UNROLLED for (int k = 0; k < 4; k++)
+        nibbles[k] = _mm256_srli_epi16(halves[k % 2], k / 2 * 4) & _mm256_set1_epi8(15);
 }
 
 #if __GNUC__ >= 11 || __clang_major__ >= 12
@@ -106,17 +108,24 @@ INLINE void add_group(struct products *products, const struct weights *weights) 
 
 // A piece is a block of 256 weights, or a group of smaller blocks. This decodes one, and adds its groups.
 typedef void (*add_piece_fn)(struct products *products, const char *piece, const void *table);
+// Stores a piece's indices. That is done a piece ahead, since the look-ups would otherwise wait to read them back.
+typedef void (*index_piece_fn)(const char *piece, __m256i *indices);
 
 // Prefetches are spread through the loop: in a burst they would wait for fill buffers, and the arithmetic with them.
 INLINE void dot_pieces(const struct cpu_matrix *matrix, const char *row, struct products products, float *results,
-                       const char *ahead, add_piece_fn add_piece, int piece_bytes) {
+                       const char *ahead, add_piece_fn add_piece, int piece_bytes, int piece_columns,
+                       index_piece_fn index_piece) {
     const void *table = matrix->helper;
     int64_t left = matrix->row_bytes;
-    for (; left >= piece_bytes; left -= piece_bytes, row += piece_bytes, ahead += piece_bytes) {
+    union { __m256i vectors[4]; uint16_t each[64]; } indices[2];
+    if (index_piece) index_piece(row, indices[0].vectors);
+    for (int i = 0; left >= piece_bytes; left -= piece_bytes, row += piece_bytes, ahead += piece_bytes, i ^= 1) {
         prefetch(ahead, piece_bytes);
+        if (index_piece && left > piece_bytes) index_piece(row + piece_bytes, indices[i ^ 1].vectors);
+        products.indices = indices[i].each;
         add_piece(&products, row, table);
     }
-    if (left && matrix->num_columns % GROUP_COLUMNS) {  // the row may end a mapping
+    if (piece_columns == GROUP_COLUMNS && left) {  // a part of a group, which may end a mapping
         char padded[256] = {0};
         prefetch(ahead, left);
         add_piece(&products, memcpy(padded, row, left), table);
@@ -128,17 +137,19 @@ INLINE void dot_pieces(const struct cpu_matrix *matrix, const char *row, struct 
     }
 }
 
-#define DOT_OF(number, type, piece_bytes, vnni)                                                                    \
+#define DOT_OF(number, vnni, ...)                                                                                  \
     case number:                                                                                                   \
         return dot_pieces(matrix, row, (struct products){.inputs = inputs, .count = number, .has_vnni = vnni},     \
-                          results, ahead, add_##type, piece_bytes);
+                          results, ahead, __VA_ARGS__);
 
 #define DEFINE_ONE_DOT(name, ...)                                                                                  \
     AVX2 void name(const struct cpu_matrix *matrix, const char *row, const char *const *inputs, int count,         \
                    float *results, const char *ahead) {                                                            \
-        switch (count) { DOT_OF(1, __VA_ARGS__) DOT_OF(2, __VA_ARGS__) DOT_OF(3, __VA_ARGS__) DOT_OF(4, __VA_ARGS__) } \
+        switch (count) {                                                                                           \
+            DOT_OF(1, __VA_ARGS__) DOT_OF(2, __VA_ARGS__) DOT_OF(3, __VA_ARGS__) DOT_OF(4, __VA_ARGS__)            \
+        }                                                                                                          \
     }
 
-#define DEFINE_DOT(type, piece_bytes)                                                                              \
-    DEFINE_ONE_DOT(strata_avx2_dot_##type, type, piece_bytes, 0)                                                   \
-    WITH_VNNI(DEFINE_ONE_DOT(strata_avx_vnni_dot_##type, type, piece_bytes, 1))
+#define DEFINE_DOT(type, piece_bytes, piece_columns, index_piece)                                                  \
+    DEFINE_ONE_DOT(strata_avx2_dot_##type, 0, add_##type, piece_bytes, piece_columns, index_piece)                 \
+    WITH_VNNI(DEFINE_ONE_DOT(strata_avx_vnni_dot_##type, 1, add_##type, piece_bytes, piece_columns, index_piece))

@@ -42,7 +42,8 @@ INLINE void quantize(const float *values, struct input *input, int64_t count, en
         __m256 by_lane = of_group(_mm256_loadu_ps(scales), 0), none = _mm256_setzero_ps();
         if (offset == MINIMUM) {  // even lanes are for the products, and odd ones for the sums
             __m256 of_units = _mm256_cvtepi32_ps(_mm256_add_epi32(sums, _mm256_slli_epi64(sums, 32))) * by_lane;
-            input->scales = _mm256_blend_ps(by_lane, none, 0xAA), input->offsets = _mm256_blend_ps(none, of_units, 0xAA);
+            input->scales = _mm256_blend_ps(by_lane, none, 0xAA);
+            input->offsets = _mm256_blend_ps(none, of_units, 0xAA);
         } else {
             input->scales = by_lane, input->offsets = -_mm256_cvtepi32_ps(sums) * by_lane;
         }

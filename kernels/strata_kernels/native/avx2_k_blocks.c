@@ -51,6 +51,6 @@ INLINE void add_q5_k(struct products *products, const char *block, const void *n
     }
 }
 
-DEFINE_DOT(q4_k, 144)
-DEFINE_DOT(q5_k, 176)
+DEFINE_DOT(q4_k, 144, 256, NULL)
+DEFINE_DOT(q5_k, 176, 256, NULL)
 #endif

@@ -55,8 +55,8 @@ INLINE void add_q2_0(struct products *products, const char *group, const void *n
     add_group(products, &weights);
 }
 
-DEFINE_DOT(iq4_nl, 72)
-DEFINE_DOT(iq4_xs, 136)
-DEFINE_DOT(q5_1, 96)
-DEFINE_DOT(q2_0, 36)
+DEFINE_DOT(iq4_nl, 72, 128, NULL)
+DEFINE_DOT(iq4_xs, 136, 256, NULL)
+DEFINE_DOT(q5_1, 96, 128, NULL)
+DEFINE_DOT(q2_0, 36, 128, NULL)
 #endif

@@ -7,7 +7,9 @@
 #include <signal.h>
 #include <stdlib.h>
 
-enum { SPIN_NS = 20000000, CLAIM_DIVISOR = 2 };
+enum { SPIN_NS = 20000000 };
+// A claim cannot be taken back. With this share of what is left, an efficiency core or a hyper-thread ends it in time.
+enum { CLAIM_DIVISOR = 8 };
 
 // Each thread starts with a stretch of the items, so that it reads on through memory and its claims meet no others.
 // It takes from the front; threads that have run out take from the back, also when it is held up or asleep.
