@@ -20,9 +20,10 @@ from benchmarks.desktop import host as desktop
 from benchmarks.harness.endpoint import Endpoint, EndpointError
 from benchmarks.harness.metrics import metric
 from benchmarks.harness.server import ServerError, launch, vllm_command
-from benchmarks.harness.workload import FIRST_WORD, PROMPT, make_workload
+from benchmarks.harness.workload import FIRST_WORD, PROMPT, REPLY, make_workload, with_twins
 from benchmarks.pack.spec import PACKS, REAL_PLE_ROWS, PackSpec
 from benchmarks.pack.writer import shard_paths, write_split_pack
+from benchmarks.speed import agents
 from benchmarks.speed.measure import run_workload
 from benchmarks.speed.results import Run, append_run, format_tables
 from benchmarks.steps import report as steps
@@ -75,7 +76,7 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
     """With whether no kernel compiled during a request."""
     (pack, table), state, log = files, args.logs / "state", args.logs / f"{setup}.log"
     flags = ["--strata-gpus", f"0:{setup.cap}B", "--max-model-len", str(CONTEXT), "--strata-state-dir", str(state)]
-    command = vllm_command(pack, *flags, *steps.FLAGS, *args.flags)
+    command = vllm_command(pack, *flags, *steps.FLAGS, *agents.FLAGS * args.agents, *args.flags)
     for kept in ("profiles", "plans"):  # an earlier run's would warm the cache, or hold this run to its choices
         shutil.rmtree(state / kept, ignore_errors=True)
     drop_from_page_cache(table)
@@ -91,12 +92,15 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
         run = Run("Desktop" if setup.is_desktop else "Host", str(setup), setup.cap, report, start_seconds)
         append_run(args.logs / "runs.jsonl", run)
         print(f"\n{format_tables([run], has_ratios=False)}", flush=True)
+        if args.agents:
+            agents.report_agents(endpoint)
         for length in args.rows:
             compare_rows(endpoint, table, length)
         if args.trace:
             drop_from_page_cache(table)
             model = with_draft(open_checkpoint(str(pack)), "auto").spec
-            steps.report_steps(endpoint, model, range(FIRST_WORD, FIRST_WORD + PROMPT), args.logs / f"{setup}.json")
+            prompt = with_twins(range(FIRST_WORD, FIRST_WORD + PROMPT), REPLY, PackSpec.vocab)
+            steps.report_steps(endpoint, model, prompt, args.logs / f"{setup}.json")
     late = [line for line in log.read_text(errors="replace").splitlines() if LATE_COMPILATION in line]
     print(*late or ["No kernel compiled during a request."], sep="\n", flush=True)
     return run, not late
@@ -133,6 +137,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--disk-folder", type=Path, default=Path("/var/tmp"), help="for the 29 GB table; default: %(default)s")
     add("--keep", action="store_true", help="leave the pack for the next run")
     add("--trace", action="store_true", help="also show where a step's time and bytes go")
+    add("--agents", action="store_true", help="also time decode that is sampled, under a grammar, and of edits")
     add("--rows", type=int, nargs="+", default=[], metavar="N", help="also time N tokens with their rows in RAM")
     add("--no-check", action="store_true", help="leave out the logprob check")
     add("--logs", type=Path, default=Path("build/benchmark"), help="for logs and runs.jsonl; default: %(default)s")

@@ -17,7 +17,7 @@ from strata_vllm.models.common.gguf_model import open_gguf
 FIRST_WORD = 96  # lower ids are single characters
 PROMPT, REPLY, REPEATS = 256, 512, 3
 BATCH, BATCH_REPLY = 8, 256
-PREFILL = 8192
+PREFILL, EDIT_PERIOD = 8192, 100
 
 Prompt = Sequence[int]
 
@@ -69,6 +69,21 @@ def fresh_prompts(shapes: Sequence[tuple[int, int]], vocab: int) -> list[range]:
     return _spread(shapes, range(FIRST_WORD, vocab // 2))
 
 
+def with_twins(prompt: Prompt, reply: int, vocab: int) -> list[int]:
+    """A pack's wrong drafts are its right tokens' twins. A server may leave out of its drafts a part of the vocabulary
+    that a conversation never uses, and would then be spared their cost. So two tokens of the prompt become such twins.
+    """
+    tokens, first = list(prompt), max(0, len(prompt) - PROMPT)
+    tokens[first + 1 : first + 3] = (prompt[-1] + step + vocab // 2 for step in (1, reply))
+    return tokens if len(prompt) > 3 else list(prompt)
+
+
+def as_edit(prompt: Prompt, reply: int, vocab: int) -> list[int]:
+    """The prompt after an old version of its reply, in which every hundredth token differs: a file to type again."""
+    old = [prompt[-1] + step + vocab // 2 * (step % EDIT_PERIOD == 0) for step in range(1, reply + 1)]
+    return [*old, *prompt]
+
+
 def _spread(shapes: Sequence[tuple[int, int]], room: range) -> list[range]:
     spans = [prompt + reply for prompt, reply in shapes]
     gap = (len(room) - sum(spans)) // len(spans)
@@ -96,16 +111,17 @@ def make_workload(
         ids, ends = text, [passage.stop for passage in _spread(shapes, range(len(text)))]
     unused = iter(ends)
 
-    def take(length: int) -> Prompt:
+    def take(length: int, reply_length: int = reply) -> Prompt:
         """Only its end is fresh if it is longer than its shape: a long context has no room otherwise."""
         end = next(unused)
-        return [ids[place % len(ids)] for place in range(end - length, end)]
+        prompt = [ids[place % len(ids)] for place in range(end - length, end)]
+        return with_twins(prompt, reply_length, vocab) if text is None else prompt
 
     return Workload(
         warm_up=take(PROMPT),
         singles=[take(PROMPT) for _ in range(REPEATS)],
-        long=take(prefill),
-        batch=[take(PROMPT) for _ in range(BATCH)] * batched,
+        long=take(prefill, 1),
+        batch=[take(PROMPT, BATCH_REPLY) for _ in range(BATCH)] * batched,
         contexts=[take(length) for length in contexts],
         reply_tokens=reply,
         walks=text is None,

@@ -1,16 +1,19 @@
-"""A scheduler for `--scheduler-cls` that lets a request fix the number of drafts, so that one server can time them all.
+"""A scheduler for `--scheduler-cls` that lets a request choose how drafts are made, so that one server can time them.
 
-The request says `"vllm_xargs": {"drafts": N}`. One that does not, leaves the choice to Strata again.
+Its `vllm_xargs` may say `"drafts": N` and `"repeats": 0`. One that does not, leaves the choice to Strata again.
 """
 
 from vllm.v1.request import Request
 
 from strata_vllm.engine.scheduler import AsyncStrataScheduler
+from strata_vllm.spec.launch import Launch
 
 
 class SwitchingScheduler(AsyncStrataScheduler):
     def add_request(self, request: Request) -> None:
-        assert self.draft_lengths is not None, "this server has no draft model"
-        self.draft_lengths.fixed = (request.sampling_params.extra_args or {}).get("drafts")
-        assert (self.draft_lengths.fixed or 0) <= self.draft_lengths.most, "serve with more --strata-draft-tokens"
+        assert self.drafts is not None, "this server has no draft model"
+        asked, lengths = request.sampling_params.extra_args or {}, self.drafts.lengths
+        lengths.fixed = asked.get("drafts", Launch.of(self.vllm_config).draft_tokens)
+        assert (lengths.fixed or 0) <= lengths.most, "serve with more --strata-draft-tokens"
+        self.drafts.follows_repeats = bool(asked.get("repeats", 1))
         super().add_request(request)

@@ -7,9 +7,10 @@ With `--lengths` and no number, any server of a pack will do: one with `--strata
 import argparse
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
 from benchmarks.harness.endpoint import Endpoint, EndpointError, TimedCompletion
-from benchmarks.harness.workload import PROMPT, find_misstep, fresh_prompts
+from benchmarks.harness.workload import PROMPT, Prompt, find_misstep, fresh_prompts, with_twins
 from benchmarks.pack.spec import PackSpec
 
 
@@ -21,9 +22,8 @@ def shared_decoding(replies: Sequence[TimedCompletion]) -> tuple[int, float]:
     return sum(start < arrival <= end for reply in replies for arrival in reply.arrivals), end - start
 
 
-def measure(endpoint: Endpoint, rounds: Sequence[Sequence[range]], length: int, drafts: int | None) -> float:
-    extra = {"cache_salt": uuid.uuid4().hex, "vllm_xargs": {} if drafts is None else {"drafts": drafts}}
-    spans = []
+def measure(endpoint: Endpoint, rounds: Sequence[Sequence[Prompt]], length: int, **extra: Any) -> float:
+    extra["cache_salt"], spans = uuid.uuid4().hex, []
     for prompts in rounds:
         replies = endpoint.stream_together(prompts, length, **extra)
         for prompt, reply in zip(prompts, replies, strict=True):
@@ -45,14 +45,15 @@ def main() -> None:
     if min(args.requests, args.rounds, args.reply - 1) < 1 or min(args.lengths, default=0) < 0:
         parser.error("--requests and --rounds are at least 1, --reply at least 2, and --lengths at least 0")
     try:
-        prompts = fresh_prompts([(PROMPT, args.reply)] * args.requests * args.rounds, args.vocab)
+        runs = fresh_prompts([(PROMPT, args.reply)] * args.requests * args.rounds, args.vocab)
+        prompts = [with_twins(run, args.reply, args.vocab) for run in runs]
         rounds = [prompts[first :: args.rounds] for first in range(args.rounds)]
         with Endpoint(args.url) as endpoint:
-            measure(endpoint, rounds, args.reply, None)  # so that every timed pass finds the caches alike
-            auto = measure(endpoint, rounds, args.reply, None)
+            measure(endpoint, rounds, args.reply)  # so that every timed pass finds the caches alike
+            auto = measure(endpoint, rounds, args.reply)
             print(f"The server's own choice: {auto:.1f} tok/s", flush=True)
             for drafts in args.lengths:
-                rate = measure(endpoint, rounds, args.reply, drafts)
+                rate = measure(endpoint, rounds, args.reply, vllm_xargs={"drafts": drafts})
                 print(f"{drafts} drafts: {rate:.1f} tok/s, of which its own choice is {auto / rate:.1%}", flush=True)
     except (EndpointError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None

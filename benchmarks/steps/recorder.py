@@ -24,6 +24,8 @@ class StepRecorder:
                 torch.cuda.synchronize()
                 self._tracer.stop()
                 self._recorded["expert_bytes"] += self._expert_bytes_read()
+                head = getattr(self.runtime.stock.speculator, "head", None)
+                self._recorded["scored_share"] = head.scored_share if head else 1.0
                 del self.execute_model
             return execute(step)
 

@@ -15,12 +15,12 @@ SETTLING_STEPS, TRACED_STEPS, MOST_STEP_TOKENS = 64, 32, 4
 GAMING_BANDWIDTHS = {"RTX 5070": 672e9, "RTX 3090": 936e9}
 
 
-def step_bytes(model: Model, expert_bytes: float, num_drafts: float) -> dict[str, float]:
+def step_bytes(model: Model, expert_bytes: float, num_drafts: float, scored_share: float) -> dict[str, float]:
     """What a step must move in VRAM, at the least. Only the experts' bytes are counted as it runs; KV is left out."""
     return {
         "Routed experts": expert_bytes,
         "Dense layers": sum(layer.dense.num_bytes for layer in model.layers),
-        "The head, for the step and for each draft": model.head.num_bytes * (1 + num_drafts),
+        "The head, for the step and for each draft": model.head.num_bytes * (1 + num_drafts * scored_share),
         "The draft's dense layer": model.draft.dense.num_bytes * num_drafts if model.draft else 0,
         "Recurrent state, read once and written for each token": (
             sum(layer.state_bytes for layer in model.layers) * (2 + num_drafts)
@@ -46,7 +46,7 @@ def report_steps(endpoint: Endpoint, model: Model, prompt: Sequence[int], trace_
     print(f"A traced step, with {num_drafts:.1f} drafts: {total:.2f} ms, {num_kernels:,} kernels")
     for part, milliseconds in times.items():
         print(f"  {part:56}{milliseconds:6.2f} ms")
-    moved = step_bytes(model, recorded["expert_bytes"] / num_steps, num_drafts)
+    moved = step_bytes(model, recorded["expert_bytes"] / num_steps, num_drafts, recorded["scored_share"])
     floors = (f"{sum(moved.values()) / speed * 1e3:.1f} ms on an {card}" for card, speed in GAMING_BANDWIDTHS.items())
     print(f"It moves {sum(moved.values()) / 1e9:.2f} GB of VRAM, which would take at least {', '.join(floors)}")
     for part, num_bytes in moved.items():

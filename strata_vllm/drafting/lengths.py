@@ -20,23 +20,25 @@ class DraftLengths:
         launch = Launch.of(config)
         self.most, self.fixed = config.num_speculative_tokens, launch.draft_tokens
         self.least_confidence = self.min_p = launch.draft_min_p
+        self.is_repeating = False  # copied drafts cost next to nothing, and nearly all stand
         self._window = DraftWindow(self.most)
         self._graph_tokens = config.compilation_config.max_cudagraph_capture_size
         self._answers: deque[tuple[float, dict[str, int]]] = deque(maxlen=config.parallel_config.pipeline_parallel_size)
 
     def __getitem__(self, num_requests: int) -> int:
         most = min(self.most, max(0, self._graph_tokens // num_requests - 1)) if self._graph_tokens else self.most
-        if self.fixed is not None:
+        if self.fixed is not None or self.is_repeating:
             self.least_confidence = self.min_p
-            return min(self.fixed, most)
+            return most if self.fixed is None else min(self.fixed, most)
         length = self._window.choose(num_requests, most)
         self.least_confidence = max(self.min_p, self._window.least_confidence(num_requests, length))
         return length
 
-    def observe(self, step: SchedulerOutput, verdicts: Sequence[Verdict]) -> None:
+    def observe(self, step: SchedulerOutput, verdicts: Sequence[Verdict], were_copied: bool) -> None:
         """A step's time runs from its requests' last answer, so it spans every stage, and the making of its drafts."""
         now, requests = time.monotonic(), step.num_scheduled_tokens
-        if len(verdicts) < len(requests):  # there was a prompt among them
+        verdicts = () if were_copied else verdicts  # they say nothing of the block's drafts, or of their cost
+        if len(verdicts) < len(requests):  # or there was a prompt among them
             self._answers.clear()
         before = next((at for at, answered in reversed(self._answers) if answered.keys() == requests.keys()), None)
         if verdicts:

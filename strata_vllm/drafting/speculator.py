@@ -7,24 +7,28 @@ from typing import Any
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorBatchDescriptor
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
+from strata_kernels.drafts.repeats import DROPPED, Texts, continue_repeats
+from strata_vllm.drafting.guide import DraftNotes
+from strata_vllm.layers.partial_head import PartialHead
 from strata_vllm.layers.quant_config import loading_draft
 from strata_vllm.layers.weights import RunExperts
-
-DROPPED = -1  # vLLM's mark for a place with no draft, which its rejection sampler rejects
 
 
 class Speculator(MTPSpeculator):
     """Its first pass covers every token of the step, to fill the draft layer's KV. Later ones add a draft each."""
 
     prefill_cudagraph_manager: Any
+    head: PartialHead | None
+    _texts: Texts
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
-        self.least_confidence = 0.0
+        self.notes = DraftNotes()
         self.confidences = torch.zeros_like(self.draft_token_confidence_probs)  # by vLLM's slot for each request
         self._wanted_rows: torch.Tensor | None = None  # None for all
         self._is_silent = False
@@ -34,7 +38,7 @@ class Speculator(MTPSpeculator):
         with loading_draft(self.vllm_config.quant_config.weights):
             model = super().load_draft_model(target_model, target_attn_layer_names)
         target = target_model.get_language_model() if hasattr(target_model, "get_language_model") else target_model
-        model.lm_head = target.lm_head
+        model.lm_head, self.head = target.lm_head, PartialHead.of(target.lm_head)
         if not isinstance(target.model.embed_tokens, PPMissingLayer):  # else it is on another stage
             model.model.embed_tokens = target.model.embed_tokens
         return model
@@ -71,22 +75,34 @@ class Speculator(MTPSpeculator):
                 self._prefill, self.model_state, buffers, self.block_tables, groups, self.kv_cache_config
             )
 
+    def prepare_propose(self, batch: InputBatch, sampled: torch.Tensor, rejected: torch.Tensor, sampler: Any) -> None:
+        super().prepare_propose(batch, sampled, rejected, sampler)
+        self._texts = Texts(sampler.req_states.all_token_ids.gpu, sampler.req_states.total_len.gpu)
+
     @torch.inference_mode()
     def propose(
         self, input_batch: InputBatch, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any
     ) -> torch.Tensor:
-        with self._silent(num_speculative_tokens == 0):
-            drafts = super().propose(input_batch, *args, num_speculative_tokens=num_speculative_tokens, **kwargs)
-        if num_speculative_tokens == 0:
+        notes, self.notes = self.notes, DraftNotes()
+        num_passes = 1 if notes.distances and num_speculative_tokens else num_speculative_tokens
+        if self.head:
+            self.head.choose(notes.spans)
+        with self._silent(num_passes == 0):
+            drafts = super().propose(input_batch, *args, num_speculative_tokens=num_passes, **kwargs)
+        if num_passes == 0:
             return drafts
         confidences = self.draft_token_confidence_probs[: len(drafts)]
+        if notes.distances:
+            distances = [notes.distances.get(name, 0) for name in input_batch.req_ids]
+            on_device = async_tensor_h2d(distances, self.device, torch.int32)
+            continue_repeats(drafts, confidences, self._texts, input_batch.idx_mapping, on_device)
         self.confidences[input_batch.idx_mapping] = confidences
-        if not self.least_confidence:
+        if not notes.least_confidence:
             return drafts
-        return drafts.masked_fill((confidences < self.least_confidence).cumsum(1) > 0, DROPPED)
+        return drafts.masked_fill((confidences < notes.least_confidence).cumsum(1) > 0, DROPPED)
 
     def compute_draft_logits(self, hidden_states: torch.Tensor, spec_step_idx: int) -> torch.Tensor:
-        logits = super().compute_draft_logits(hidden_states, spec_step_idx)
+        logits = self.head(hidden_states) if self.head else super().compute_draft_logits(hidden_states, spec_step_idx)
         # Not softmax, which gives a whole row of the vocabulary to one block of threads.
         total = (logits - logits.amax(1, keepdim=True)).exp_().sum(1, keepdim=True, dtype=torch.float32)
         column = self.current_draft_step.view(1)

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.v1.outputs import ModelRunnerOutput
 
+from strata_kernels.drafts.repeats import COPIED
 from strata_placement.acceptance import Verdict
 from strata_vllm.drafting.speculator import Speculator
 from strata_vllm.spec import metrics
@@ -21,6 +22,7 @@ class Verdicts:
         self._most, self._speculator = max(1, most), speculator
         self._steps: Counter[int] = Counter()
         self._drafts: Counter[tuple[int, str]] = Counter()
+        self._copies: Counter[str] = Counter()
         self._tokens = 0
 
     def expect(self, batch: Any) -> Callable[[ModelRunnerOutput], list[Verdict]]:
@@ -48,6 +50,8 @@ class Verdicts:
             for outcome in _OUTCOMES:
                 count = self._drafts[position, outcome]
                 yield metrics.DRAFTS.sample(count, position=str(position + 1), outcome=outcome)
+        for outcome in _OUTCOMES[:2]:
+            yield metrics.COPIED_DRAFTS.sample(self._copies[outcome], outcome=outcome)
         yield metrics.STEP_TOKENS.sample(self._tokens)
 
     def _count(self, verdicts: list[Verdict]) -> list[Verdict]:
@@ -56,4 +60,5 @@ class Verdicts:
             self._tokens += 1 + num_accepted
             for position in range(length):
                 self._drafts[position, _OUTCOMES[(position >= num_accepted) + (position >= len(confidences))]] += 1
+            self._copies.update(_OUTCOMES[at >= num_accepted] for at, each in enumerate(confidences) if each == COPIED)
         return verdicts

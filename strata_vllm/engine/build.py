@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from strata_kernels.accept_drafts import accept_drafts
+from strata_kernels.drafts.accept import accept_drafts
 from strata_kernels.quants import ggml
 from strata_patches import delta_net_tiles, dropped_drafts, routing_forms, seeded_drafts
 from strata_placement import estimates

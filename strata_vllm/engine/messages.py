@@ -1,7 +1,7 @@
 """What Strata's scheduler and worker tell each other, riding on vLLM's own messages."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
@@ -9,6 +9,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunn
 from strata_placement.acceptance import Verdict
 from strata_placement.ledger import Headroom
 from strata_vllm.conversations.messages import blocks_to_load
+from strata_vllm.drafting.guide import DraftNotes
 from strata_vllm.memory.kv_pages import new_blocks
 
 
@@ -20,7 +21,7 @@ class StepNotes:
     kept_blocks: list[int] | None  # if given, the only KV blocks whose contents still matter
     spare_blocks: Sequence[int] = ()  # held by a request, but out of use in this step
     woken_blocks: Sequence[int] = ()  # spare before, and in use now
-    least_confidence: float = 0.0  # for the drafts that follow this step
+    drafts: DraftNotes = field(default_factory=DraftNotes)
     is_only_step: bool = False  # no other step can run beside it, on another stage
 
     def attach(self, step: SchedulerOutput) -> None:
@@ -48,7 +49,7 @@ class StepOutput(ModelRunnerOutput):
 
     @classmethod
     def of(cls, output: ModelRunnerOutput) -> "StepOutput":
-        return cls(**{field.name: getattr(output, field.name) for field in fields(output)})
+        return cls(**{each.name: getattr(output, each.name) for each in fields(output)})
 
 
 class PendingOutput(AsyncModelRunnerOutput):

@@ -16,7 +16,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from strata_placement.ledger import Headroom
 from strata_vllm.drafting import method
-from strata_vllm.drafting.lengths import DraftLengths, even_out
+from strata_vllm.drafting.guide import DraftGuide
+from strata_vllm.drafting.lengths import even_out
 from strata_vllm.drafting.spare_states import SpareStates
 from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
 from strata_vllm.engine.retention import Retention
@@ -37,18 +38,20 @@ class SyncStrataScheduler(Scheduler):
         self._budget = StepBudget(self.vllm_config, self.kv_cache_config)
         self._attempt = 0
         self._failures: dict[str, int] = {}  # by request, since it last produced a token
-        self.draft_lengths: DraftLengths | None = None
+        self.drafts: DraftGuide | None = None
         if method.is_in_use(self.vllm_config.speculative_config):
-            self.draft_lengths = self.dynamic_sd_lookup = DraftLengths(self.vllm_config)
-            self._spare_states = SpareStates(self.kv_cache_manager, self.draft_lengths.most)
+            self.drafts = DraftGuide(self.vllm_config)
+            self.dynamic_sd_lookup = self.drafts.lengths
+            self._spare_states = SpareStates(self.kv_cache_manager, self.drafts.lengths.most)
 
     def meet_workers(self, ask: Callable[[str], list[list[Headroom]]]) -> None:
         """Before the first step. Each step's output then brings their headroom."""
         self._budget.headroom = list(chain(*ask("headroom")))
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        if self.draft_lengths:
+        if self.drafts:
             even_out(self.running)
+            self.drafts.before(self.running)
         limits = self.max_num_scheduled_tokens, self.max_num_active_reqs
         self.max_num_scheduled_tokens, self.max_num_active_reqs = self._affordable(*limits)
         step = super().schedule(*args, **kwargs)
@@ -58,10 +61,10 @@ class SyncStrataScheduler(Scheduler):
             request.request_id in step.num_scheduled_tokens and not request.is_prefill_chunk for request in self.running
         )
         notes = StepNotes(self._attempt, self._retention.trim() if is_due else None, is_only_step=is_only_step)
-        if self.draft_lengths:
+        if self.drafts:
             spare, woken = self._spare_states.after(step, [request.request_id for request in self.running])
-            least = self.draft_lengths.least_confidence
-            notes = replace(notes, spare_blocks=spare, woken_blocks=woken, least_confidence=least)
+            drafts = self.drafts.notes(step, self.requests)
+            notes = replace(notes, spare_blocks=spare, woken_blocks=woken, drafts=drafts)
         notes.attach(step)
         if notes.kept_blocks is not None:
             self._budget.keep_only(notes.kept_blocks)
@@ -71,8 +74,8 @@ class SyncStrataScheduler(Scheduler):
     def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:
         hopeless: list[Request] = []
         if isinstance(output, StepOutput):
-            if self.draft_lengths and step.num_scheduled_tokens:
-                self.draft_lengths.observe(step, output.verdicts)
+            if self.drafts and step.num_scheduled_tokens:
+                self.drafts.lengths.observe(step, output.verdicts, step.strata_notes.drafts.checks_repeats)
             if output.headroom:
                 self._budget.headroom = output.headroom
             if output.has_failed and step.strata_notes.attempt == self._attempt:

@@ -51,7 +51,7 @@ class Serving:
         runtime, steps, transfers = self._runtime, self._steps, self._transfers
         num_tokens, speculator = step.total_num_scheduled_tokens, runtime.stock.speculator
         if speculator and (notes := StepNotes.of(step)):
-            speculator.least_confidence = notes.least_confidence
+            speculator.notes = notes.drafts
         if self._read_ahead:
             self._read_ahead.follow(step)
         steps.begin(step)

@@ -38,7 +38,7 @@ class PackedLinearMethod(LinearMethodBase):
     def __init__(self, sources: dict[str, Weight], device: torch.device) -> None:
         self.sources = sources
         self._device = device
-        self._parts: list[tuple[torch.Tensor, dense.PackedMatrix]] = []
+        self.parts: list[tuple[torch.Tensor, dense.PackedMatrix]] = []
         self._input_order: torch.Tensor | None = None
 
     def create_weights(self, layer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -52,7 +52,7 @@ class PackedLinearMethod(LinearMethodBase):
         parts = [part for weight in self.sources.values() for part in weight.read_blocks()]
         for qtype, alike in groupby(parts, key=lambda part: part[0]):
             blocks = _stack([blocks for _, blocks in alike], self._device)
-            self._parts.append((blocks, dense.PackedMatrix(blocks.data_ptr(), qtype, len(blocks), first.shape[1])))
+            self.parts.append((blocks, dense.PackedMatrix(blocks.data_ptr(), qtype, len(blocks), first.shape[1])))
             grid_of(qtype, self._device)
         if (order := first.input_order) is not None:
             self._input_order = order.to(self._device)
@@ -62,10 +62,10 @@ class PackedLinearMethod(LinearMethodBase):
         if (order := self._input_order) is not None:
             x = dense.reorder_columns(x, order) if x.is_cuda else x[:, order]
         if not x.is_cuda:
-            outputs = [reference.linear(blocks, matrix.qtype, x) for blocks, matrix in self._parts]
+            outputs = [reference.linear(blocks, matrix.qtype, x) for blocks, matrix in self.parts]
             return (torch.cat(outputs, dim=-1) + (0 if bias is None else bias)).to(x.dtype)
-        widths = [matrix.num_rows for _, matrix in self._parts]
+        widths = [matrix.num_rows for _, matrix in self.parts]
         out = x.new_empty(len(x), sum(widths))
-        for (_, matrix), columns in zip(self._parts, out.split(widths, dim=1), strict=True):
+        for (_, matrix), columns in zip(self.parts, out.split(widths, dim=1), strict=True):
             dense.linear(matrix, x, columns)
         return out if bias is None else out.add_(bias)

@@ -45,6 +45,7 @@ ALL = (
     DISK := Metric("strata_disk_read_bytes_total", "counter", "Expert bytes read from the model's files into RAM."),
     DRAFT_STEPS := Metric("strata_draft_steps_total", "counter", "Requests' decode steps, by their number of drafts."),
     DRAFTS := Metric("strata_draft_tokens_total", "counter", "Drafts, by their place in the window and their fate."),
+    COPIED_DRAFTS := Metric("strata_draft_copied_tokens_total", "counter", "Drafts from a repeat, by their fate."),
     STEP_TOKENS := Metric("strata_draft_step_tokens_total", "counter", "Tokens that those decode steps gave."),
     RESTORED := Metric("strata_disk_cache_restored_tokens_total", "counter", "Prompt tokens restored from disk."),
     STORED := Metric("strata_disk_cache_size_bytes", "gauge", "Conversations in the state folder, at the last save."),

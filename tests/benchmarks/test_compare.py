@@ -76,8 +76,9 @@ def test_a_long_context_ends_in_ids_that_no_earlier_request_had():
     workload = make_workload(contexts=[1000, 200_000])
     earlier = [workload.warm_up, *workload.singles, workload.long, *workload.batch, workload.contexts[0]]
     prompt = workload.contexts[1]
-    assert len(prompt) == 200_000 and min(prompt) >= 96 and max(prompt) + 1 <= 124_160 >= prompt[-1] + 512
-    assert prompt[-1] > max(map(max, earlier)) + 512 + 3000
+    assert len(prompt) == 200_000 and min(prompt) >= 96 and prompt[-1] + 512 <= 124_160
+    assert [token - 124_160 for token in prompt if token >= 124_160] == [prompt[-1] + 1, prompt[-1] + 512]  # the twins
+    assert prompt[-1] > max(each[-1] for each in earlier) + 512 + 3000
 
 
 def test_a_real_models_reply_must_be_whole_and_its_prompt_fresh():

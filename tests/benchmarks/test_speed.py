@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from benchmarks.harness.endpoint import TimedCompletion
-from benchmarks.harness.workload import find_misstep, fresh_prompts
+from benchmarks.harness.workload import as_edit, find_misstep, fresh_prompts
 
 
 def test_a_reply_must_continue_its_prompt_to_the_end():
@@ -20,6 +20,13 @@ def test_requests_share_no_ids_and_stay_in_the_lower_half():
     assert prompts[0].start >= 96
     assert prompts[-1].stop + 512 <= 16384
     assert all(after.start - before.stop > 3000 for before, after in itertools.pairwise(prompts))
+
+
+def test_an_edit_has_its_reply_in_the_prompt_but_for_every_hundredth_token():
+    prompt = as_edit(range(100, 104), 250, vocab=2000)
+
+    changed = {right: old for right, old in zip(range(104, 354), prompt, strict=False) if old != right}
+    assert changed == {203: 1203, 303: 1303} and prompt[250:] == [100, 101, 102, 103]
 
 
 def test_a_vocabulary_too_small_is_refused():

@@ -24,7 +24,7 @@ def test_a_wait_counts_only_while_nothing_computes():
 def test_the_head_and_the_state_move_again_for_each_draft():
     layer = Layer(dense=Weights(1000), experts=Weights(10**6), state_bytes=16)
     model = SimpleNamespace(layers=(layer, layer), head=Weights(300), draft=layer)
-    none, three = (list(step_bytes(model, 77, num_drafts).values()) for num_drafts in (0, 3))
+    none, three = (list(step_bytes(model, 77, num_drafts, 0.4).values()) for num_drafts in (0, 3))
 
     assert none[:4] == [77, 2000, 300, 0]
-    assert three == [77, 2000, 1200, 3000, pytest.approx(none[4] * 5 / 2)] and none[4] > 0
+    assert three == [77, 2000, pytest.approx(660), 3000, pytest.approx(none[4] * 5 / 2)] and none[4] > 0

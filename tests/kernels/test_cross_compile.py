@@ -11,7 +11,7 @@ from strata_kernels.quants import types as quant_types
 from tests.support.serving import ROOT
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 120: 99}  # the most for one block, from CUDA's programming guide
-TYPED_KERNELS = 11
+TYPED_KERNELS = 13
 PACK_TYPES = {
     86: ["Q4_K"],
     120: ["IQ3_S"],
@@ -39,7 +39,7 @@ def test_kernels_compile_and_fit(capability):
 
     for name in names:
         has_tall_kernel = not quant_types.BY_NAME[name].is_float
-        assert sum(kernel["type"] == name for kernel in kernels) == TYPED_KERNELS + has_tall_kernel
+        assert sum(kernel["type"] == name for kernel in kernels) == TYPED_KERNELS + 2 * has_tall_kernel
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
     staging = [kernel for kernel in kernels if kernel["copied"]]
     assert {kernel["type"] for kernel in staging} >= {name for name in names if name.startswith(("IQ2", "IQ3"))}

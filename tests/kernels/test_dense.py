@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from strata_kernels.matmul import dense
+from strata_kernels.matmul.spans import SPAN_ROWS
 from strata_kernels.quants import ggml
 from strata_kernels.quants.types import BY_NAME
 from tests.support.blocks import awkward_width, every_type, random_blocks, relative_error
@@ -56,6 +57,21 @@ def test_a_tall_matrix_times_one_token_matches_ggmls_weights(name, head_rows_per
 
     assert relative_error(out[:, 1:-1], x.float() @ weights.T) < 3e-4
     assert out.isnan().sum() == 2
+
+
+@pytest.mark.parametrize(("multiply", "num_tokens"), [(dense.matvec, 1), (dense.tall_matvec, 1), (dense.window, 2)])
+def test_rows_outside_the_spans_are_left_alone(multiply, num_tokens, device):
+    """Only the short last span is wanted, since the interpreter is slow."""
+    qtype, first = BY_NAME["Q4_0"], SPAN_ROWS.value
+    last, weights = random_blocks(qtype, 21, 512)
+    blocks = torch.cat([last[:1].repeat(first, 1), last]).to(device)
+    x = torch.randn(num_tokens, 512, generator=torch.Generator().manual_seed(2)).half()
+    out = torch.full((num_tokens, len(blocks)), torch.nan, device=device)
+
+    multiply(as_matrix(blocks, qtype, 512), x.to(device), out, torch.tensor([0b10], device=device))
+
+    assert out[:, :first].isnan().all()
+    assert relative_error(out[:, first:], x.float() @ weights.T) < 1e-3
 
 
 @every_type

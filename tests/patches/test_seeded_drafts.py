@@ -10,7 +10,7 @@ import triton
 from vllm import triton_utils
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
-from strata_kernels.accept_drafts import accept_drafts
+from strata_kernels.drafts.accept import accept_drafts
 from strata_patches import seeded_drafts
 
 VOCABULARY, MOST, LENGTH = 3, 4, 12

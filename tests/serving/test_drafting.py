@@ -29,6 +29,17 @@ def check_alone_and_batched(endpoint, cases):
     print(f"worst logprob difference {max(*worst, check_answers(endpoint, cases, cache_salt='batch')):.3f}")
 
 
+def check_copied_drafts(server, endpoint):
+    """A grammar makes the reply repeat its prompt and then leave it."""
+    prompt, reply = [*CYCLE] * 7, [*CYCLE * 4, CYCLE[2], CYCLE[1]]
+    text = endpoint.call("/detokenize", {"tokens": reply})["prompt"]
+
+    forced = endpoint.complete(prompt, len(reply), allowed_token_ids=CYCLE, structured_outputs={"choice": [text]})
+
+    assert forced.tokens == reply
+    wait_until(lambda: metric(server.url, "strata_draft_copied_tokens_total", outcome="accepted") >= 2)
+
+
 @pytest.mark.parametrize("architecture", ["qwen35moe", pytest.param("qwen4exp", marks=pytest.mark.gpu)])
 def test_greedy_output_is_unchanged_as_the_window_changes(architecture, device, tmp_path):
     model = tiny_drafted(architecture)
@@ -75,6 +86,7 @@ def test_a_draft_is_found_and_used_with_no_flag(architecture, form, device, tmp_
         wait_until(lambda: drafts(server, outcome="accepted") and drafts(server, outcome="rejected"))
         num_steps = metric(server.url, "strata_draft_steps_total")
         assert metric(server.url, "strata_draft_step_tokens_total") > num_steps
+        check_copied_drafts(server, endpoint)
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
 """Compile every kernel for a card that is not here: `python -m tests.support.cross_compile SM [TYPE ...]`.
 
-Prints a JSON line per kernel with its shared memory. It runs in a process of its own, with the interpreter off.
+Prints a JSON line per kernel with its shared memory and its spills. It runs in a process of its own, with the interpreter off.
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -13,8 +15,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from strata_kernels.accept_drafts import accept_drafts
 from strata_kernels.cache import fetch, lookup
+from strata_kernels.drafts.accept import accept_drafts
+from strata_kernels.drafts.repeats import Texts, continue_repeats
 from strata_kernels.experts import grouping
 from strata_kernels.experts.compute import ExpertPass, ExpertShape
 from strata_kernels.helper import dealing, dispatch, fills
@@ -54,10 +57,11 @@ def compile_instead_of_launching(capability, on_kernel):
 def launch_typed_kernels(qtype, dtype):
     x, matrix = torch.empty(4, HIDDEN, dtype=dtype), dense.PackedMatrix(0, qtype, HIDDEN, HIDDEN)
     dense.expand_rows(matrix, torch.empty_like(x))
-    dense.matvec(matrix, x[:1], torch.empty_like(x))
-    if not qtype.is_float:
-        dense.tall_matvec(matrix, x[:1], torch.empty_like(x))
-    dense.window(matrix, x.repeat(dense.MAX_MATVEC_TOKENS // 4, 1), torch.empty_like(x))
+    for spans in (None, torch.empty(1, dtype=torch.int64)):
+        dense.matvec(matrix, x[:1], torch.empty_like(x), spans)
+        if not qtype.is_float:
+            dense.tall_matvec(matrix, x[:1], torch.empty_like(x), spans)
+        dense.window(matrix, x.repeat(dense.MAX_MATVEC_TOKENS // 4, 1), torch.empty_like(x), spans)
     ids, placement = torch.empty(4, TOP_K, dtype=torch.int32), lookup.Placement.empty(EXPERTS, x.device)
     shape = ExpertShape(HIDDEN, 768 if qtype.block_weights == 256 else 640, qtype, qtype, qtype)
     work = ExpertPass(shape, x, ids, placement.addresses)
@@ -95,6 +99,7 @@ def launch_untyped_kernels(dtype):
     stopwatch.start(longs)
     stopwatch.stop(longs)
     accept_drafts(longs, ids.flatten(), ids.flatten(), 3)
+    continue_repeats(longs.view(2, 4), floats, Texts(ids, ids), longs, ids)
     launch_kernels_for_helpers(layer, (x, ids, floats))
     launch_helper_kernels(dtype)
 
@@ -143,6 +148,14 @@ def is_thread_by_thread(kernel):
     return all(f"{name} = #ttg.blocked<{{sizePerThread = [1, 1], threadsPerWarp = [32, 1]," in code for name in names)
 
 
+def stack_bytes(kernel):
+    """What each thread keeps in local memory. None of these kernels has a use for that but to spill registers."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        Path(cubin.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def main():
     capability, label = int(sys.argv[1]), ""
 
@@ -150,7 +163,8 @@ def main():
         assert is_thread_by_thread(kernel), (label, kernel.name)
         copied = sum(map(int, re.findall(r"shared_rows\[(\d+)\]", kernel.asm["ptx"])))
         shared = kernel.metadata.shared + copied
-        print(json.dumps({"type": label, "kernel": kernel.name, "shared": shared, "copied": copied}))
+        memory = {"shared": shared, "copied": copied, "stack": stack_bytes(kernel)}
+        print(json.dumps({"type": label, "kernel": kernel.name, **memory}), flush=True)
 
     compile_instead_of_launching(capability, report)
     if capability < 80:  # only ever a helper, for a bfloat16 model

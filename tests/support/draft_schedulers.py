@@ -14,8 +14,8 @@ class RestlessScheduler(AsyncStrataScheduler):
 
     def schedule(self, *args, **kwargs):
         if self.running:
-            self.draft_lengths.fixed = next(self.lengths)
-            self.draft_lengths.min_p = next(self.least_confidences)
+            self.drafts.lengths.fixed = next(self.lengths)
+            self.drafts.lengths.min_p = next(self.least_confidences)
         return super().schedule(*args, **kwargs)
 
 
@@ -26,7 +26,7 @@ class SteadilyRestlessScheduler(AsyncStrataScheduler):
     window = next(windows)
 
     def schedule(self, *args, **kwargs):
-        self.draft_lengths.fixed, self.draft_lengths.min_p = self.window
+        self.drafts.lengths.fixed, self.drafts.lengths.min_p = self.window
         step = super().schedule(*args, **kwargs)
         if step.num_scheduled_tokens:
             self.window = next(self.windows)

@@ -10,13 +10,18 @@ from triton.runtime.interpreter import InterpretedFunction
 from strata_patches.replace import swapped
 from strata_vllm.engine.warmup import prompts
 from strata_vllm.engine.warmup.compilers import Compilers
+from tests.support.fault_workers import faults
 
 _rehearsing, _empty = Compilers.rehearsing, torch.empty
 
 
 @contextmanager
 def _without_launches(self):
-    with _rehearsing(self), swapped(InterpretedFunction, "run", lambda *args, **kwargs: None):
+    with (
+        (faults() / "rehearsed").open("a") as names,
+        _rehearsing(self),
+        swapped(InterpretedFunction, "run", lambda kernel, *args, **kwargs: print(kernel.fn.__name__, file=names)),
+    ):
         yield
 
 

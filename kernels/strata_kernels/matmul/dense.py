@@ -9,6 +9,7 @@ import triton.language as tl
 
 from strata_kernels.matmul.one_token import ROW_THREADS, multiply_token
 from strata_kernels.matmul.shared_memory import copy_to_shared
+from strata_kernels.matmul.spans import is_left_out
 from strata_kernels.matmul.tiles import expand_tile, multiply_rows, units_per_tile
 from strata_kernels.matmul.window import ROWS, VECTORS, Split, eighth_of_thread, multiply_window
 from strata_kernels.quants.decoders import format_of, grid_of
@@ -114,6 +115,7 @@ def _dense_matvec(
     num_rows: tl.int32,
     num_tokens: tl.int32,
     out_stride: tl.int32,
+    spans: tl.tensor,
     grid: tl.tensor,
     FORMAT: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -124,6 +126,9 @@ def _dense_matvec(
     # Programs that share rows are neighbours, so that all but one find them in the L2.
     num_groups = tl.cdiv(num_tokens, TOKENS) if TOKENS == 4 else 1
     first_token, first_row = tl.program_id(0) % num_groups * TOKENS, tl.program_id(0) // num_groups * TILING.rows
+    if spans is not None:  # noqa: SIM102 (it is known when compiling)
+        if is_left_out(spans, first_row):
+            return
     base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
     rows = tl.arange(0, TILING.rows)
     vectors = ()
@@ -136,7 +141,7 @@ def _dense_matvec(
         tl.store(out + (first_token + t) * out_stride + first_row + rows, sums[t], inside)
 
 
-def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor, spans: torch.Tensor | None = None) -> None:
     """`out = x @ matrix.T` straight from the blocks, for a few tokens."""
     tokens = len(x) if len(x) <= 2 else 4
     tiling = matvec_tiling(matrix.qtype, matrix.num_columns)
@@ -145,17 +150,17 @@ def matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     else:  # two rows share each thread's activations
         tiling = tiling._replace(rows=max(8, tiling.rows))
     _dense_matvec[(triton.cdiv(len(x), tokens) * triton.cdiv(matrix.num_rows, tiling.rows),)](
-        out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
+        out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), spans, grid_of(matrix.qtype, x.device),
         format_of(matrix.qtype), matrix.num_columns, tokens, tiling, num_warps=tiling.warps,
     )  # fmt: skip
 
 
-def tall_matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+def tall_matvec(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor, spans: torch.Tensor | None = None) -> None:
     """As `matvec`, for what `suits_tall_matvec`."""
     warps, team_rows = (1, 6) if matrix.num_rows >= HEAD_ROWS_PER_SM * count_sms(x.device) else (2, 2)
     teams = 32 * warps // ROW_THREADS.value
     multiply_token[(triton.cdiv(matrix.num_rows, teams * team_rows),)](
-        out, x, matrix.address, matrix.num_rows, grid_of(matrix.qtype, x.device), format_of(matrix.qtype),
+        out, x, matrix.address, matrix.num_rows, spans, grid_of(matrix.qtype, x.device), format_of(matrix.qtype),
         matrix.num_columns, teams, team_rows, num_warps=warps,
     )  # fmt: skip
 
@@ -170,6 +175,7 @@ def _dense_window(
     num_rows: tl.int32,
     num_tokens: tl.int32,
     out_stride: tl.int32,
+    spans: tl.tensor,
     grid: tl.tensor,
     FORMAT: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -179,6 +185,9 @@ def _dense_window(
     ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
     num_passes = tl.cdiv(num_tokens, GROUPS * VECTORS) if GROUPS > 1 else 1  # neighbours, as in `_dense_matvec`
     first_token, first_row = tl.program_id(0) % num_passes * GROUPS * VECTORS, tl.program_id(0) // num_passes * 2 * ROWS
+    if spans is not None:  # noqa: SIM102 (it is known when compiling)
+        if is_left_out(spans, first_row):
+            return
     eighth = eighth_of_thread(SPLIT.warps)
     base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
     if SPLIT.is_shared:
@@ -197,7 +206,7 @@ def _dense_window(
         tl.store(out + tokens * out_stride + rows, sums[i], (rows < num_rows) & (tokens < num_tokens))
 
 
-def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
+def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor, spans: torch.Tensor | None = None) -> None:
     """`out = x @ matrix.T` on tensor cores, for a window of 16-bit tokens. Each block is read and decoded once."""
     num_programs = triton.cdiv(matrix.num_rows, 2 * ROWS.value)
     groups = min(MOST_GROUPS, triton.cdiv(len(x), VECTORS.value))
@@ -206,7 +215,7 @@ def window(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
     split = window_split(matrix.num_columns, 3 if leaves_card_idle else 5)
     split = split._replace(prefetches=not is_shared, is_shared=is_shared)
     _dense_window[(num_programs * triton.cdiv(len(x), groups * VECTORS.value),)](
-        out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), grid_of(matrix.qtype, x.device),
+        out, x, matrix.address, matrix.num_rows, len(x), out.stride(0), spans, grid_of(matrix.qtype, x.device),
         format_of(matrix.qtype), matrix.num_columns, groups, split, num_warps=split.warps,
     )  # fmt: skip
 
@@ -236,14 +245,17 @@ def suits_tall_matvec(matrix: PackedMatrix, x: torch.Tensor) -> bool:
     return is_tall and is_small and matrix.num_columns % (32 * ROW_THREADS.value) == 0
 
 
-def linear(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor) -> None:
-    """`out = x @ matrix.T`. `x` is contiguous; `out` may be some columns of a wider tensor."""
+def linear(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor, spans: torch.Tensor | None = None) -> None:
+    """`out = x @ matrix.T`. `x` is contiguous; `out` may be some columns of a wider tensor.
+
+    With a mask of `spans`, a few tokens' outputs for the other rows are left as they are.
+    """
     if suits_window(x):
-        return window(matrix, x, out)
+        return window(matrix, x, out, spans)
     if suits_tall_matvec(matrix, x):
-        return tall_matvec(matrix, x, out)
+        return tall_matvec(matrix, x, out, spans)
     if len(x) <= MAX_MATVEC_TOKENS:
-        return matvec(matrix, x, out)
+        return matvec(matrix, x, out, spans)
     rows_at_once = max(128, EXPANDED_BYTES // (matrix.num_columns * x.element_size()) // 128 * 128)
     for first in range(0, matrix.num_rows, rows_at_once):
         weights = x.new_empty(min(rows_at_once, matrix.num_rows - first), matrix.num_columns)

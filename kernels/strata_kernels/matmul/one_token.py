@@ -6,6 +6,7 @@ As in `window.py`, every tensor is a column with an element for each thread.
 import triton
 import triton.language as tl
 
+from strata_kernels.matmul.spans import is_left_out
 from strata_kernels.matmul.tiles import add_unit_product, load_unit
 from strata_kernels.quants.decoders import decode
 
@@ -18,6 +19,7 @@ def multiply_token(
     x: tl.tensor,
     address: tl.int64,
     num_rows: tl.int32,
+    spans: tl.tensor,
     grid: tl.tensor,
     FORMAT: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -28,6 +30,9 @@ def multiply_token(
     ROW_BYTES: tl.constexpr = COLUMNS // FORMAT.block_weights * FORMAT.block_bytes
     PER_BLOCK: tl.constexpr = FORMAT.block_weights // 32
     first_row, thread = tl.program_id(0) * TEAMS * TEAM_ROWS, tl.arange(0, TEAMS * ROW_THREADS)[:, None]
+    if spans is not None:  # noqa: SIM102 (it is known when compiling)
+        if is_left_out(spans, first_row):
+            return
     base = (address + first_row.to(tl.int64) * ROW_BYTES).to(tl.pointer_type(tl.uint8))
     starts, sums = (), ()
     for r in tl.static_range(TEAM_ROWS):

@@ -11,6 +11,7 @@ from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.estimates import CONTEXT_BYTES
 from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
 from strata_vllm.drafting import method
+from strata_vllm.drafting.guide import DraftNotes
 from strata_vllm.engine.elastic_steps import ElasticSteps
 from strata_vllm.engine.messages import added_blocks
 from strata_vllm.engine.runtime import Runtime, Stock
@@ -28,6 +29,7 @@ class _Piece(NamedTuple):
     context: int = 0
     logprobs: int | None = None
     num_drafts: int = 0  # among its tokens
+    is_repeat: bool = False
 
 
 def longest_affordable(memory: VramManager) -> int:
@@ -68,6 +70,7 @@ def every_shape(runtime: Runtime, longest: int) -> list[list[_Piece]]:
         *([*leading, _Piece(sizes[4])] for leading in leaders),
         *([*leading, past_a_block] for leading in ([], *leaders[:3], leaders[-1])),
         leaders[-1],
+        [_Piece(2, is_repeat=True)],
         *([decode, _Piece(size)] for size in (*sizes[2:], min(max(first_long, 1100), longest - 1))),
         *([decode] * (num_requests - 1) + [_Piece(size)] for size in sizes[2::4]),
         *([_Piece(size, context=2 * config.cache_config.block_size + 2048)] for size in sizes[2::3]),
@@ -103,6 +106,8 @@ def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> tuple[int, i
     kv, driver = steps.kv, steps.card.driver
     kv.keep_only(added_blocks(step))
     kv.range.zero(kv.range.backed & kv.wanted)
+    if stock.speculator and any(piece.is_repeat for piece in pieces):
+        stock.speculator.notes = DraftNotes(distances=dict.fromkeys(step.num_scheduled_tokens, 1))
     steps.execute(step)
     steps.sample(None)
     driver.synchronize()

@@ -1,0 +1,1 @@
+"""Making drafts from a repeat in the text, and accepting drafts."""
