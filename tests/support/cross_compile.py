@@ -1,6 +1,6 @@
 """Compile every kernel for a card that is not here: `python -m tests.support.cross_compile SM [TYPE ...]`.
 
-Prints a JSON line per kernel with its shared memory and its spills. It runs in a process of its own, with the interpreter off.
+Prints a JSON line per kernel with its shared memory and spills. It has a process of its own, with the interpreter off.
 """
 
 import json
