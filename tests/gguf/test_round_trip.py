@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from strata_kernels.quants.ggml import dequantize, quantize
+from strata_kernels.quants.ggml import dequantize
 from strata_kernels.quants.types import BY_NAME
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.header import FileTensor
@@ -23,6 +23,7 @@ from strata_vllm.models.common.gguf_draft import open_draft
 from strata_vllm.models.common.gguf_model import open_gguf
 from tests.gguf.editing import Kind, editable
 from tests.support import llama_cpp
+from tests.support.blocks import quantize
 from tests.support.tiny_models import ARCHITECTURES, as_q8_0, converter_job, tiny_drafted, tiny_model
 
 
