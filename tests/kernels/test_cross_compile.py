@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import triton
 
 from strata_kernels.quants import types as quant_types
 from tests.support.serving import ROOT
@@ -17,6 +18,10 @@ PACK_TYPES = {
     120: ["IQ3_S"],
     80: ["Q6_K", "IQ3_XXS", "IQ4_NL", "BF16"],
     89: ["IQ2_S", "Q5_1", "Q2_0", "Q8_0"],
+}
+MOST_SPILLED_BYTES = {  # a thread's, on any card with Triton 3.8. No other kernel spills.
+    "_dense_window": {"Q3_K": 8, "IQ2_XXS": 8, "IQ2_XS": 8},
+    "_expert_matmul": {"Q3_K": 16, "IQ3_XXS": 24, "IQ3_S": 8},
 }
 TURING_SHARED_KIB, HELPER_KERNELS = 64, 9
 
@@ -41,6 +46,9 @@ def test_kernels_compile_and_fit(capability):
         has_tall_kernel = not quant_types.BY_NAME[name].is_float
         assert sum(kernel["type"] == name for kernel in kernels) == TYPED_KERNELS + 2 * has_tall_kernel
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
+    if not triton.__version__.startswith("3.6"):  # which allots registers otherwise, and which no user has
+        for kernel in kernels:
+            assert kernel["stack"] <= MOST_SPILLED_BYTES.get(kernel["kernel"], {}).get(kernel["type"], 0), kernel
     staging = [kernel for kernel in kernels if kernel["copied"]]
     assert {kernel["type"] for kernel in staging} >= {name for name in names if name.startswith(("IQ2", "IQ3"))}
     assert [kernel for kernel in staging if kernel["shared"] > 48 * 1024] == []  # more needs a launch to ask for it

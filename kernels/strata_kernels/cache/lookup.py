@@ -270,5 +270,5 @@ class LayerLookup(NamedTuple):
             ids, ids.numel(), max(0, num_tokens - num_admitted_tokens) * top_k, self.first_key, prefetch_buffer,
             self.pool, self.history, self.sources, self.placement, self.counters,
             self.matrix_bytes, self.num_layers, int(mode), top_k, num_experts, num_bins(num_experts),
-            512 if mode == Mode.DECODE else 2048, num_warps=16,
+            512 if mode == Mode.DECODE else 2048, num_warps=16, maxnreg=128,  # alone on its SM, it need not spill
         )  # fmt: skip

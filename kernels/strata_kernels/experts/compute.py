@@ -200,8 +200,8 @@ def _expert_matmul(
             if start >= end:
                 return
         places = start + tl.arange(0, PAIRS)
-        pair = tl.load(pairs + tl.minimum(places, end - 1)).to(tl.int64)
-        inputs = x + (pair // PROJECTION.pairs_per_input * COLUMNS)[None, :]
+        input_rows = tl.load(pairs + tl.minimum(places, end - 1)) // PROJECTION.pairs_per_input
+        inputs = x + (input_rows.to(tl.int64) * COLUMNS)[None, :]
 
         base, rows = _locate(addresses + expert, first_row, tl.arange(0, TILING.rows), FORMAT, PROJECTION)
         result = tl.zeros((rows.shape[0], PAIRS), tl.float32)
@@ -221,6 +221,7 @@ def _expert_matmul(
         if PROJECTION.gated:
             result = activate(result, up)
         at = first_row + tl.arange(0, TILING.rows)[:, None]
+        pair = tl.load(pairs + places, places < end).to(tl.int64)  # again, so that the loop has their registers
         tl.store(out + pair[None, :] * PROJECTION.rows + at, result, (places[None, :] < end) & (at < PROJECTION.rows))
 
 
