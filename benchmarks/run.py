@@ -19,7 +19,7 @@ from uuid import uuid4
 from benchmarks.desktop import host as desktop
 from benchmarks.harness.endpoint import Endpoint, EndpointError
 from benchmarks.harness.metrics import metric
-from benchmarks.harness.server import ServerError, launch, vllm_command
+from benchmarks.harness.server import ServerError, importing_checkout, launch, vllm_command
 from benchmarks.harness.workload import FIRST_WORD, PROMPT, REPLY, make_workload, with_twins
 from benchmarks.pack.spec import PACKS, REAL_PLE_ROWS, PackSpec
 from benchmarks.pack.writer import shard_paths, write_split_pack
@@ -84,7 +84,7 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
         if setup.is_desktop:
             stack.enter_context(desktop.busy_link())
             command = [*desktop.command_prefix(), *command, *desktop.FLAGS]
-        server = stack.enter_context(launch(command, log=log, env=steps.ENV))
+        server = stack.enter_context(launch(command, log=log, env=importing_checkout() | steps.ENV))
         server.wait_until_healthy()
         endpoint = stack.enter_context(Endpoint(server.url))
         report = run_workload(endpoint, make_workload())

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 
+ROOT = Path(__file__).parents[2]
 HOST = "127.0.0.1"
 STARTUP_TIMEOUT = 900.0
 STOP_TIMEOUT = 20.0
@@ -61,6 +62,11 @@ def vllm_command(model: str | Path, *flags: str) -> list[str]:
     return [vllm, "serve", str(model), "--plugin", "strata", *flags]
 
 
+def importing_checkout() -> dict[str, str]:
+    """The environment for a server whose flags name a class in `benchmarks` or `tests`, which are not installed."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+
+
 @contextmanager
 def launch(command: Sequence[str], *, log: Path, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """Run `command --host HOST --port PORT` without waiting for it. `env` adds to this process's environment."""
@@ -86,7 +92,7 @@ def serve(
     model: str | Path, *flags: str, log: Path, env: Mapping[str, str] | None = None, timeout: float = STARTUP_TIMEOUT
 ) -> Iterator[Server]:
     """Run `vllm serve MODEL --plugin strata FLAGS` for the length of the block, which starts once it is healthy."""
-    with launch(vllm_command(model, *flags), log=log, env=env) as server:
+    with launch(vllm_command(model, *flags), log=log, env={**importing_checkout(), **(env or {})}) as server:
         server.wait_until_healthy(timeout)
         yield server
 

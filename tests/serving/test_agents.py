@@ -15,10 +15,9 @@ import pytest
 import torch
 
 from benchmarks.clients.common import PIXEL
-from benchmarks.harness.server import Server, vllm_command
+from benchmarks.harness.server import Server, importing_checkout, vllm_command
 from tests.support import scripted
 from tests.support.scripted import dictate
-from tests.support.serving import ROOT
 from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.xdist_group("agents")
@@ -51,8 +50,7 @@ def serving_without_host(model, folder, *flags):
         port = probe.getsockname()[1]
     common = f"--port {port} --api-key {KEY} --max-model-len {CONTEXT}".split()
     command = vllm_command(model, *common, "--strata-state-dir", folder, *flags)
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"PYTHONPATH": path}
+    env = os.environ | importing_checkout()
     with (folder / "log").open("wb") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env, start_new_session=True)
     try:

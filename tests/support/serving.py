@@ -1,6 +1,5 @@
 """Real servers for tests, and what to compare their answers with."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,10 +15,9 @@ TOLERANCE = 0.2
 @contextmanager
 def serving(model, folder, *flags, env=None):
     """Yields the server and a client. Workers can import `tests.support`."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     flags = ("--strata-state-dir", str(folder / "state"), *flags)
     with (
-        serve(model, *flags, log=folder / "server.log", env={"PYTHONPATH": path, **(env or {})}) as server,
+        serve(model, *flags, log=folder / "server.log", env=env) as server,
         Endpoint(server.url) as endpoint,
     ):
         yield server, endpoint

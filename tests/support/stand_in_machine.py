@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.serving import ROOT
+from benchmarks.harness.server import importing_checkout
 
 MARK, WORKER = "CHOICES ", "tests.support.reporting_worker.ReportingWorker"
 
@@ -40,7 +40,7 @@ def run_on(cards, folder, command, env=None):
         "STAND_IN_CARDS": cards,
         "STAND_IN_CUDA_LOG": str(folder / "cuda.log"),
         "LD_LIBRARY_PATH": str(folder),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        **importing_checkout(),
         **(env or {}),
     }
     done = subprocess.run(
