@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from benchmarks.harness.metrics import wait_until
-from tests.support.serving import ROOT
+from benchmarks.harness.server import importing_checkout
 
 SERVER = """
 import multiprocessing, pathlib, sys, time
@@ -31,7 +31,7 @@ def start(tmp_path):
     def run(name, method="fork"):
         (folder := tmp_path / f"strata-{name}").mkdir()
         command = [sys.executable, tmp_path / "server.py", folder, method]
-        server = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        server = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | importing_checkout())
         assert server.stdout.readline() == b"ready\n"
         started.extend(processes := [server, *server.children()])
         return folder, processes

@@ -8,8 +8,8 @@ import sys
 import pytest
 import triton
 
+from benchmarks.harness.server import ROOT
 from strata_kernels.quants import types as quant_types
-from tests.support.serving import ROOT
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 120: 99}  # the most for one block, from CUDA's programming guide
 TYPED_KERNELS = 13

@@ -12,12 +12,12 @@ from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from benchmarks.harness.server import ROOT
 from strata_patches import hidden_packages
 from strata_placement.rig import Gpu, Host, Rig
 from strata_vllm.launch import deciding, hooks
 from strata_vllm.spec.launch import Launch
 from tests.support.planning import pretend_rig
-from tests.support.serving import ROOT
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
 HOST = Host(96, 16, 60, 3)

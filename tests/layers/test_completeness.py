@@ -5,7 +5,7 @@ import sys
 import pytest
 from safetensors import safe_open
 
-from tests.support.serving import ROOT
+from benchmarks.harness.server import ROOT
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
 # vLLM computes the hash's constants from the config. Experts and the table's shards are counted from the headers.

@@ -5,6 +5,7 @@ import re
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.harness.server import ROOT
 from benchmarks.planning.sample_rigs import named_rig, read_model
 from strata_placement.errors import PlanError
 from strata_placement.saved_plan import saved_plan_path
@@ -14,7 +15,6 @@ from strata_vllm.models.common.family import families, gguf_families
 from strata_vllm.models.common.gguf_model import open_gguf
 from tests.gguf.editing import Kind, editable
 from tests.support.planning import pack_path, plan_for
-from tests.support.serving import ROOT
 from tests.support.tiny_models import ARCHITECTURES, END_OF_TEXT, tiny_model
 
 

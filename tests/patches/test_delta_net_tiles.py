@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.serving import ROOT
+from benchmarks.harness.server import ROOT
 
 # With no GPU, vLLM would give its kernels a stub of Triton.
 COMPILE = """

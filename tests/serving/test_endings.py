@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from benchmarks.harness.endpoint import EndpointError
-from benchmarks.harness.server import launch, vllm_command
-from tests.support.serving import ROOT, serving
+from benchmarks.harness.server import ROOT, launch, vllm_command
+from tests.support.serving import serving
 from tests.support.tiny_models import tiny_model
 
 slow = pytest.mark.slow

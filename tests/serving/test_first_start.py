@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.serving import ROOT
+from benchmarks.harness.server import ROOT
 from tests.support.stand_in_machine import WORKER, run_on, start_on
 from tests.support.tiny_models import tiny_model
 

@@ -17,8 +17,9 @@ import torch
 import yaml
 
 from benchmarks.harness.metrics import wait_until
+from benchmarks.harness.server import ROOT
 from strata_vllm.spec import metrics as families
-from tests.support.serving import ROOT, serving
+from tests.support.serving import serving
 from tests.support.tiny_models import tiny_model
 
 DASHBOARD = json.loads((ROOT / "docs/grafana-dashboard.json").read_text())

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.serving import ROOT, TOLERANCE, serving
+from benchmarks.harness.server import ROOT
+from tests.support.serving import TOLERANCE, serving
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("weak-hosts")]
 

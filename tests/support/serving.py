@@ -2,12 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 from benchmarks.harness.endpoint import Endpoint
 from benchmarks.harness.server import serve
 
-ROOT = Path(__file__).parents[2]
 # Transformers in bfloat16 is up to 0.09 from its float32 self on the tiny models. One wrong layer of experts moves 2.
 TOLERANCE = 0.2
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from benchmarks.harness.server import ROOT
 from strata_vllm.engine.warmup.compilers import Batch
-from tests.support.serving import ROOT
 
 REHEARSE = """
 import json, os, sys, torch, triton

@@ -4,6 +4,7 @@ import torch
 from vllm.logger import init_logger
 
 from strata_kernels.experts.compute import ExpertShape
+from strata_kernels.host.cpu_team import CpuTeam
 from strata_placement.deal import Deal, deal_by_share, deal_by_speed
 from strata_vllm.engine.helper_cards import measure_helpers
 from strata_vllm.engine.runtime import OnCard, Runtime
@@ -16,12 +17,17 @@ LAYER_SECONDS, FASTEST_VRAM = 100e-6, 1e12  # the link idles during a layer's de
 
 @torch.inference_mode()
 def measure(runtime: Runtime, card: OnCard) -> None:
-    store, team, cache, share = runtime.host.store, runtime.host.team, card.experts.cache, runtime.launch.cpu_share
+    team, cache = runtime.host.team, card.experts.cache
     idle_link_seconds = max(LAYER_SECONDS, runtime.assignment.dense_bytes / len(cache.layers) / FASTEST_VRAM)
+    if team is not None:
+        _deal_misses(runtime, card, team, idle_link_seconds)
+    measure_helpers(card.memory.helpers, card.driver, team, runtime.stock.config.model_config.dtype, idle_link_seconds)
+
+
+def _deal_misses(runtime: Runtime, card: OnCard, team: CpuTeam, idle_link_seconds: float) -> None:
+    store, cache, share = runtime.host.store, card.experts.cache, runtime.launch.cpu_share
     deals: dict[ExpertShape, Deal] = {}
     for index, shape in enumerate(layer.shape for layer in cache.layers):
-        if team is None:
-            break
         if share is not None:
             deals[shape] = deal_by_share(share, store.num_experts)
         elif shape not in deals:
@@ -34,4 +40,3 @@ def measure(runtime: Runtime, card: OnCard) -> None:
                 1e6 * speeds.cpu_fixed, ", ".join(map(str, deals[shape].on_cpu[1:9])),
             )  # fmt: skip
         cache.set_deal(index, deals[shape])
-    measure_helpers(card.memory.helpers, card.driver, team, runtime.stock.config.model_config.dtype, idle_link_seconds)
