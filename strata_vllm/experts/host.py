@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from strata_kernels.experts.compute import ExpertShape
+from strata_kernels.experts.gating import SWIGLU, Activation
 from strata_kernels.native.structures import StoredMatrix
 from strata_kernels.quants.types import QuantType
 from strata_vllm.device.host_memory import HostBytes, HostMemory
 from strata_vllm.formats import repacking
 from strata_vllm.formats.gguf.experts import ExpertMatrices, LayerExperts
-from strata_vllm.models.common.quantized_model import Experts, has_factors
+from strata_vllm.models.common.quantized_model import Experts, endings_of
 
 MOST_READERS = 12
 
@@ -27,7 +28,7 @@ class HostMatrices:
     offset: int
     stride: int
     num_rows: int
-    num_bytes: int  # of its blocks, which a factor may follow
+    num_bytes: int  # of its blocks, which a factor and biases may follow
     qtype: QuantType
 
     def blocks(self, expert: int) -> torch.Tensor:
@@ -54,21 +55,23 @@ class HostExperts:
         self.offsets = np.zeros((3, self.num_experts), dtype=np.int64)
 
     @classmethod
-    def in_gguf(cls, source: LayerExperts) -> "HostExperts":
+    def in_gguf(cls, source: LayerExperts, activation: Activation = SWIGLU) -> "HostExperts":
         gate, up, down = source.gate, source.up, source.down
-        if source.has_factors:
-            return cls.repacked((gate.each(), up.each(), down.each()))
-        layer = cls(ExpertShape(gate.columns, gate.rows, gate.qtype, up.qtype, down.qtype), gate.num_experts)
-        layer.source = source
+        if source.is_repacked:
+            return cls.repacked((gate.each(), up.each(), down.each()), activation)
+        shape = ExpertShape(gate.columns, gate.rows, gate.qtype, up.qtype, down.qtype, activation=activation)
+        layer = cls(shape, gate.num_experts, source=source)
         for index, matrices in enumerate((gate, up, down)):
             layer.paths[index] = matrices.path
             layer.offsets[index] = matrices.offset + np.arange(layer.num_experts) * matrices.stride
         return layer
 
     @classmethod
-    def repacked(cls, stored: Experts) -> "HostExperts":
+    def repacked(cls, stored: Experts, activation: Activation = SWIGLU) -> "HostExperts":
         gate, up, down = (matrices[0] for matrices in stored)
-        shape = ExpertShape(gate.shape[1], gate.shape[0], gate.qtype, up.qtype, down.qtype, has_factors(stored))
+        shape = ExpertShape(
+            gate.shape[1], gate.shape[0], gate.qtype, up.qtype, down.qtype, *endings_of(stored), activation
+        )
         layer = cls(shape, len(stored[0]), stored=stored)
         layer.paths[:] = [[matrix.path for matrix in matrices] for matrices in stored]
         return layer
@@ -88,7 +91,7 @@ class HostExperts:
             def read(expert: int) -> None:
                 for targets, matrices in zip(addresses, self.stored, strict=True):
                     factor = repacking.read_factor(matrices[expert], fds) if self.shape.has_factors else None
-                    repacking.read_into(targets[expert], matrices[expert], fds, factor)
+                    repacking.read_into(targets[expert], matrices[expert], fds, factor, addresses[1][expert])
 
             list(readers.map(read, range(self.num_experts)))
 

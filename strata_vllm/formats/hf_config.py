@@ -74,6 +74,16 @@ def read_geometry(config: Config, place: object) -> Geometry:
         ) from error
 
 
+def read_limit(config: Config, key: str, layer: int) -> float:
+    """A clamp, which a config may give for each layer. 0 for none."""
+    limit = config.get(key)
+    if isinstance(limit, list):
+        limit = limit[layer] if layer < len(limit) else None
+    if not isinstance(limit := limit or 0, int | float) or not -1e30 < limit < 1e30:
+        raise StrataError(f"{key} in config.json is {quote(config[key])}, but must be a number. {DOWNLOAD_AGAIN}")
+    return max(float(limit), 0.0)
+
+
 def longest_context(config: Config) -> int | None:
     """With the rope's scaling, which a config's own figure may or may not count."""
     rope, context = config.get("rope_parameters") or config.get("rope_scaling"), config.get("max_position_embeddings")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from strata_kernels.host.stored import PACKINGS, SCALE_DTYPES, read_stored
+from strata_kernels.host.stored import INTERLEAVINGS, PACKINGS, SCALE_DTYPES, read_stored
 from strata_kernels.native.structures import StoredMatrix
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN, FileTensor
@@ -24,7 +24,7 @@ def files_of(tensors: Iterable[FileTensor]) -> set[Path]:
     files = set()
     for tensor in tensors:
         scaling = tensor.scaling or Scaling()
-        files |= {each.path for each in (tensor, scaling.scales, scaling.factor) if each}
+        files |= {each.path for each in (tensor, scaling.scales, scaling.factor, scaling.biases) if each}
     return files
 
 
@@ -60,13 +60,22 @@ def describe(tensor: FileTensor, fds: Descriptors, factor: float | None = None) 
         matrix.num_bytes = rows * columns // (1 if qtype.is_fp8 else 2)
         matrix.scales_fd, matrix.scales_offset, matrix.scales_bytes = fds[scales.path], scales.offset, scales.num_bytes
         matrix.scale_dtype, (matrix.tile_rows, matrix.tile_columns) = SCALE_DTYPES.get(scales.dtype, 0), scaling.tile
+    if scaling.is_transposed:
+        matrix.packing = PACKINGS["TRANSPOSED"]
+    if scaling.parity is not None:
+        matrix.interleaving, matrix.num_bytes = INTERLEAVINGS["EVEN_ROWS"] + scaling.parity, 2 * matrix.num_bytes
+    if biases := scaling.biases:
+        matrix.biases_fd, matrix.biases_offset, matrix.biases_bytes = fds[biases.path], biases.offset, biases.num_bytes
+        matrix.bias_dtype = SCALE_DTYPES[biases.dtype]
     return matrix
 
 
-def read_into(address: int, tensor: FileTensor, fds: Descriptors, factor: float | None = None) -> None:
+def read_into(
+    address: int, tensor: FileTensor, fds: Descriptors, factor: float | None = None, odd_address: int = 0
+) -> None:
     """The page cache's copy is dropped."""
     try:
-        read_stored(describe(tensor, fds, factor), address, drops_cache=True)
+        read_stored(describe(tensor, fds, factor), address, drops_cache=True, odd_address=odd_address)
     except OSError as error:
         raise StrataError(
             f"Cannot read tensor {quote(tensor.name)} from {tensor.path} ({error.strerror}). The file has been cut "

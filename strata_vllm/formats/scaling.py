@@ -1,4 +1,4 @@
-"""Scales that a file keeps in tensors of their own, apart from the matrix that they multiply."""
+"""Scales that a file keeps in tensors of their own, apart from the matrix that they multiply, and the like."""
 
 import math
 from pathlib import Path
@@ -25,7 +25,12 @@ class Stored(NamedTuple):
         return self.size * ITEM_BYTES[self.dtype]
 
     def item(self, index: int) -> "Stored":
-        return self._replace(offset=self.offset + index * ITEM_BYTES[self.dtype], shape=())
+        """Along its first dimension."""
+        first = self._replace(shape=self.shape[1:])
+        return first._replace(offset=self.offset + index * first.num_bytes)
+
+    def items_from(self, first: int) -> "Stored":
+        return self._replace(offset=self.item(first).offset)
 
 
 class Scaling(NamedTuple):
@@ -33,3 +38,6 @@ class Scaling(NamedTuple):
     divides: bool = False  # the factor is stored as its reciprocal
     scales: Stored | None = None  # with these, the matrix's own tensor has only codes
     tile: tuple[int, int] = (1, 1)  # the rows and columns that share one of them
+    biases: Stored | None = None  # of an expert's matrix, one for each row
+    is_transposed: bool = False  # floats, column after column
+    parity: int | None = None  # it is the even (0) or odd (1) rows of its tensor, its scales and its biases

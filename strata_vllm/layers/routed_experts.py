@@ -8,8 +8,8 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models.utils import extract_layer_index
 
-from strata_kernels.experts import activation
 from strata_kernels.experts.compute import ExpertShape
+from strata_kernels.experts.gating import CAPPED_SILU, GELU_TANH, SWIGLU, Activation
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.experts.lanes.shared import SharedLane, add_shared
@@ -21,6 +21,18 @@ from strata_vllm.layers.weights import ModelWeights
 _SHARDS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # by vLLM's names for them
 
 
+def activation_of(layer: RoutedExperts) -> Activation | None:
+    """What vLLM's own kernels would compute, if Strata's can."""
+    limit, slope, offset = float(layer.swiglu_limit or 0), layer.swiglu_alpha or 1.0, layer.swiglu_beta or 0.0
+    return {
+        "silu": Activation(limit=limit),
+        "gelu_tanh": Activation(GELU_TANH),
+        "swigluoai": Activation(limit=7.0, slope=1.702, offset=1.0),
+        "swigluoai_uninterleave": Activation(limit=limit, slope=slope, offset=offset),
+        "swiglustep": Activation(CAPPED_SILU, limit or 7.0),
+    }.get(layer.activation.value)
+
+
 class TieredExpertsMethod(FusedMoEMethodBase):
     requires_device_loading = False
 
@@ -28,6 +40,7 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self._weights = weights
         self._index = -1
+        self._activation = SWIGLU
         self._run_starts = [0]  # with several, the layers that hold them follow the one at `_index`
         self._missing: set[tuple[int, str]] = set()
 
@@ -47,18 +60,24 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        is_plain = not (self.moe.has_bias or layer.apply_router_weight_on_input or layer.swiglu_limit)
-        if layer.activation.value != activation.NAME or not is_plain or hidden_size % 8:
-            raise StrataError(f"{layer.layer_name} is not a plain SwiGLU expert layer, the only kind that Strata runs.")
-        if self._weights.checkpoint.gguf:
+        checkpoint, is_draft = self._weights.checkpoint, self._weights.is_loading_draft
+        number = -1 if is_draft else extract_layer_index(layer.layer_name)
+        self._activation = checkpoint.spec.activations[number]
+        built = activation_of(layer), self.moe.has_bias, layer.apply_router_weight_on_input
+        if built != (self._activation, checkpoint.family.has_expert_biases, False) or hidden_size % 8:
+            raise StrataError(
+                f"vLLM builds {layer.layer_name} with other experts ({layer.activation.value}) than Strata expects of "
+                "this architecture. Serve it without --plugin strata."
+            )
+        if checkpoint.gguf:
             return  # the loader calls `load`
-        if quantized := self._weights.checkpoint.quantized:
-            is_draft = self._weights.is_loading_draft
-            if stored := quantized.experts.get((is_draft, 0 if is_draft else extract_layer_index(layer.layer_name))):
-                self._adopt(HostExperts.repacked(stored))
-                return  # the loader calls `load_repacked`
+        if checkpoint.quantized and (stored := checkpoint.quantized.experts.get((is_draft, max(number, 0)))):
+            self._adopt(HostExperts.repacked(stored, self._activation))
+            return  # the loader calls `load_repacked`
         qtype = FLOAT_TYPES[params_dtype]
-        shape = ExpertShape(hidden_size, intermediate_size_per_partition, qtype, qtype, qtype)
+        shape = ExpertShape(
+            hidden_size, intermediate_size_per_partition, qtype, qtype, qtype, activation=self._activation
+        )
         experts = self._adopt(HostExperts(shape, num_experts))
         self._weights.hold(lambda: experts.allocate(self._weights.host))
         self._missing = {(expert, shard) for expert in range(num_experts) for shard in _SHARDS}
@@ -71,7 +90,7 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         size = self._weights.checkpoint.spec.num_experts
         self._run_starts = run_starts(source.gate.num_experts, size)
         for run in source.in_runs(size):
-            experts = self._adopt(HostExperts.in_gguf(run))
+            experts = self._adopt(HostExperts.in_gguf(run, self._activation))
             self._weights.hold(partial(experts.hold, self._weights.host))
 
     def load_repacked(self) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from strata_kernels.experts.gating import Activation
 from strata_placement.model import Model
 
 
@@ -18,4 +19,5 @@ class ModelSpec(Model):
     """Its sizes are the planner's. Its family fills in what only some models have."""
 
     parsers: Parsers
+    activations: tuple[Activation, ...]  # of each layer's experts, and last of a draft's
     sparse_attention_group: int | None = None  # the tokens that sparse attention picks at a time

@@ -52,6 +52,15 @@ def test_kernels_compile_and_fit(capability):
     assert [kernel for kernel in staging if kernel["shared"] > 48 * 1024] == []  # more needs a launch to ask for it
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [86, 120])
+def test_experts_with_biases_and_clamps_compile_and_fit(capability):
+    kernels = compile_for(capability, ["BIASED"])
+
+    assert kernels and all(kernel["shared"] <= SHARED_KIB[capability] * 1024 for kernel in kernels)
+    assert triton.__version__.startswith("3.6") or not any(kernel["stack"] for kernel in kernels)
+
+
 def test_a_helpers_kernels_compile_and_fit_on_turing():
     names = list(quant_types.BY_NAME) if os.environ.get("STRATA_COMPILE_ALL") else ["Q2_0"]
 

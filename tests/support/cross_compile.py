@@ -22,6 +22,7 @@ from strata_kernels.drafts.confidence import note_confidences
 from strata_kernels.drafts.repeats import Texts, continue_repeats
 from strata_kernels.experts import grouping
 from strata_kernels.experts.compute import ExpertPass, ExpertShape
+from strata_kernels.experts.gating import Activation
 from strata_kernels.experts.routing import route
 from strata_kernels.helper import dealing, dispatch, fills
 from strata_kernels.helper.half_range import RescaledPass
@@ -72,8 +73,13 @@ def launch_typed_kernels(qtype, dtype):
         if not qtype.is_float:
             dense.tall_matvec(matrix, x[:1], torch.empty_like(x), spans)
         dense.window(matrix, x.repeat(dense.MAX_MATVEC_TOKENS // 4, 1), torch.empty_like(x), spans)
+    launch_expert_kernels(shape_of(qtype), dtype)
+
+
+def launch_expert_kernels(shape, dtype):
+    x = torch.empty(4, shape.hidden, dtype=dtype)
     ids, placement = torch.empty(4, TOP_K, dtype=torch.int32), lookup.Placement.empty(EXPERTS, x.device)
-    work = ExpertPass(shape_of(qtype), x, ids, placement.addresses)
+    work = ExpertPass(shape, x, ids, placement.addresses)
     groups = grouping.PairGroups.empty(ids, EXPERTS)
     work.run_pairs(groups, groups.listed)
     work.run_window(groups, groups.listed)
@@ -202,6 +208,10 @@ def main():
         launch_helper_kernels(torch.float16)
         for label in sys.argv[2:]:
             launch_rescaled_kernels(quant_types.BY_NAME[label])
+        return
+    if sys.argv[2:] == ["BIASED"]:  # gpt-oss's
+        shape = ExpertShape(2880, 2880, *[quant_types.MXFP4] * 3, False, True, Activation(0, 7.0, 1.702, 1.0))
+        launch_expert_kernels(shape, torch.bfloat16)
         return
     launch_untyped_kernels(torch.bfloat16)
     for label in sys.argv[2:]:

@@ -14,14 +14,15 @@ import triton.language as tl
 
 from strata_kernels import cards
 from strata_kernels.early_start import early
-from strata_kernels.experts.activation import activate
+from strata_kernels.experts.activation import activate, load_biases
+from strata_kernels.experts.gating import SWIGLU, Activation
 from strata_kernels.experts.grouping import PairGroups
 from strata_kernels.experts.window import expert_window
 from strata_kernels.matmul.dense import REGISTERS, Tiling, fits_shared_memory, matvec_tiling, warps_along
 from strata_kernels.matmul.tiles import expand_tile, load_factor, multiply_rows, units_per_tile
 from strata_kernels.matmul.window import ROWS, Split
 from strata_kernels.quants.decoders import format_of, grid_of
-from strata_kernels.quants.types import FACTOR_BYTES, QuantType
+from strata_kernels.quants.types import QuantType, ending_bytes
 
 # A program for each item lets the card balance its SMs, but even one that finds no item takes a nanosecond to launch.
 FEW_PROGRAMS_PER_SM, MOST_PROGRAMS_PER_SM = 8, 96
@@ -35,11 +36,15 @@ class ExpertShape:
     up: QuantType
     down: QuantType
     has_factors: bool = False  # each matrix ends with a float32 that multiplies it
+    has_biases: bool = False  # and then with one to add to each row's sum
+    activation: Activation = SWIGLU
 
     @property
     def matrix_bytes(self) -> tuple[int, ...]:
-        ending = FACTOR_BYTES * self.has_factors
-        return tuple(qtype.num_bytes(self.hidden * self.width) + ending for qtype in (self.gate, self.up, self.down))
+        return tuple(
+            qtype.num_bytes(self.hidden * self.width) + ending_bytes(rows, self.has_factors, self.has_biases)
+            for qtype, rows in ((self.gate, self.width), (self.up, self.width), (self.down, self.hidden))
+        )
 
     @property
     def num_bytes(self) -> int:
@@ -47,7 +52,7 @@ class ExpertShape:
 
 
 class _Projection(NamedTuple):
-    """Half of an expert, as a kernel is compiled for it: gate and up with SwiGLU, or down."""
+    """Half of an expert, as a kernel is compiled for it: gate and up with the activation, or down."""
 
     gated: bool
     rows: int
@@ -55,6 +60,8 @@ class _Projection(NamedTuple):
     num_experts: int
     pairs_per_input: int
     has_factors: bool
+    has_biases: bool
+    activation: Activation
 
 
 @triton.jit
@@ -92,13 +99,17 @@ def _expert_matvec(
         result = multiply_rows(base, rows, vectors, grid, FORMAT, PROJECTION.columns, TILING)[0]
         if PROJECTION.has_factors:
             result *= load_factor(addresses + expert, FORMAT, PROJECTION)
+        if PROJECTION.has_biases:
+            result += load_biases(addresses + expert, first_row + tl.arange(0, TILING.rows), FORMAT, PROJECTION)
         if PROJECTION.gated:
             up_entry = addresses + PROJECTION.num_experts + expert
             up_base, up_rows = _locate(up_entry, first_row, tl.arange(0, TILING.rows), UP_FORMAT, PROJECTION)
             up = multiply_rows(up_base, up_rows, vectors, up_grid, UP_FORMAT, PROJECTION.columns, TILING)[0]
             if PROJECTION.has_factors:
                 up *= load_factor(up_entry, UP_FORMAT, PROJECTION)
-            result = activate(result, up)
+            if PROJECTION.has_biases:
+                up += load_biases(up_entry, first_row + tl.arange(0, TILING.rows), UP_FORMAT, PROJECTION)
+            result = activate(result, up, PROJECTION)
         at = first_row + tl.arange(0, TILING.rows)
         tl.store(out + pair * PROJECTION.rows + at, result, at < PROJECTION.rows)
         place += 1
@@ -159,8 +170,13 @@ def _expert_matmul(
             result *= load_factor(addresses + expert, FORMAT, PROJECTION)
             if PROJECTION.gated:
                 up *= load_factor(addresses + PROJECTION.num_experts + expert, UP_FORMAT, PROJECTION)
+        if PROJECTION.has_biases:
+            own_rows = first_row + tl.arange(0, TILING.rows)[:, None]
+            result += load_biases(addresses + expert, own_rows, FORMAT, PROJECTION)
+            if PROJECTION.gated:
+                up += load_biases(addresses + PROJECTION.num_experts + expert, own_rows, UP_FORMAT, PROJECTION)
         if PROJECTION.gated:
-            result = activate(result, up)
+            result = activate(result, up, PROJECTION)
         at = first_row + tl.arange(0, TILING.rows)[:, None]
         pair = tl.load(pairs + places, places < end).to(tl.int64)  # again, so that the loop has their registers
         tl.store(out + pair[None, :] * PROJECTION.rows + at, result, (places[None, :] < end) & (at < PROJECTION.rows))
@@ -211,8 +227,9 @@ class ExpertPass:
         num_experts, top_k = addresses.shape[1], ids.shape[1]
         self._most_experts = min(num_experts, ids.numel())
         middle, self.outputs = buffers or (x.new_empty(ids.numel(), size) for size in (shape.width, shape.hidden))
-        gated = _Projection(True, shape.width, shape.hidden, num_experts, top_k, shape.has_factors)
-        down = _Projection(False, shape.hidden, shape.width, num_experts, 1, shape.has_factors)
+        endings = shape.has_factors, shape.has_biases
+        gated = _Projection(True, shape.width, shape.hidden, num_experts, top_k, *endings, shape.activation)
+        down = _Projection(False, shape.hidden, shape.width, num_experts, 1, *endings, SWIGLU)
         self._halves = (
             Half(gated, (shape.gate, shape.up), addresses, x, middle),
             Half(down, (shape.down,), addresses[2], middle, self.outputs),

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from strata_kernels.early_start import wait_for_inputs
-from strata_kernels.experts.activation import activate
+from strata_kernels.experts.activation import activate, load_biases
 from strata_kernels.matmul.shared_memory import allocate, finish_copies, start_copy, start_grid
 from strata_kernels.matmul.tiles import load_factor, row_bytes
 from strata_kernels.matmul.window import (
@@ -85,9 +85,16 @@ def expert_window(
             )  # fmt: skip
             if PROJECTION.has_factors:
                 sums = sums[0] * factors[0], sums[1] * factors[MATRICES - 1]
+            if PROJECTION.has_biases:
+                biased = ()
+                for i in tl.static_range(2):
+                    entry = addresses + i % MATRICES * PROJECTION.num_experts + expert
+                    own_rows = first_row + i // MATRICES * HALF_ROWS + tl.arange(0, HALF_ROWS)[:, None]
+                    biased += (sums[i] + load_biases(entry, own_rows, FORMATS[i], PROJECTION),)
+                sums = biased
             for i in tl.static_range(2 // MATRICES):
                 at = tl.arange(0, HALF_ROWS)[:, None] + i * HALF_ROWS
-                result = activate(sums[0], sums[1]) if PROJECTION.gated else sums[i]
+                result = activate(sums[0], sums[1], PROJECTION) if PROJECTION.gated else sums[i]
                 tl.store(targets + at, result, (places < last) & (at < rows_left))
             first += VECTORS
         if SPLIT.is_shared:

@@ -1,7 +1,8 @@
 """Experts in float16, for a model whose values may need bfloat16's range.
 
 The SwiGLU product is written as float32. Each pair's is then scaled into float16's range, and its routing weight takes
-the scale, which the down projection passes through unchanged.
+the scale, which the down projection passes through unchanged. A bias would not, but experts with biases have a
+clamped product, which float16 holds as it is.
 """
 
 from collections.abc import Iterator
@@ -34,10 +35,14 @@ class RescaledPass(ExpertPass):
         self, shape: ExpertShape, batch: Batch, wide: torch.Tensor, middle: torch.Tensor, outputs: torch.Tensor
     ) -> None:
         super().__init__(shape, batch.x, batch.ids, batch.addresses, (middle, outputs))
-        self._weights, self._wide = batch.weights, wide
+        self._weights, self._wide, self._has_biases = batch.weights, wide, shape.has_biases
+        assert shape.activation.limit or not shape.has_biases
 
     def _each_half(self) -> Iterator[Half]:
         gated, down = super()._each_half()
-        yield gated._replace(out=self._wide)
-        _rescale[(self.ids.numel(),)](down.x, self._wide, self.ids, self._weights, down.x.shape[1])
+        if self._has_biases:
+            yield gated
+        else:
+            yield gated._replace(out=self._wide)
+            _rescale[(self.ids.numel(),)](down.x, self._wide, self.ids, self._weights, down.x.shape[1])
         yield down

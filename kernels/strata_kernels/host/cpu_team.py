@@ -72,4 +72,4 @@ class CpuTeam:
 def _describe_layer(shape: ExpertShape, kernels: Kernels) -> CpuLayer:
     matrices = (shape.gate, shape.hidden), (shape.up, shape.hidden), (shape.down, shape.width)
     described = (dot_products.describe(*each, kernels) for each in matrices)
-    return CpuLayer(shape.hidden, shape.width, *described, shape.has_factors)
+    return CpuLayer(shape.hidden, shape.width, *described, shape.has_factors, shape.has_biases, shape.activation)

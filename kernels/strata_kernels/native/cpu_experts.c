@@ -1,4 +1,4 @@
-// SwiGLU experts read from RAM in place. Each row is read once for all its tokens.
+// Gated experts read from RAM in place. Each row is read once for all its tokens.
 #include "native.h"
 
 #include "../experts/activation.h"
@@ -59,6 +59,14 @@ static inline float factor_of(const struct job *job, const int64_t *matrices, in
     return job->layer->has_factors ? *(const float *)row_of(job, matrices, i, num_rows, row_bytes) : 1;
 }
 
+// They follow the factor.
+static inline float bias_of(const struct job *job, const int64_t *matrices, int i, int row, int num_rows,
+                            int64_t row_bytes) {
+    if (!job->layer->has_biases) return 0;
+    const char *biases = row_of(job, matrices, i, num_rows, row_bytes) + FACTOR_BYTES * job->layer->has_factors;
+    return ((const float *)biases)[row];
+}
+
 // How many rows the prefetches run ahead by.
 static inline int lead_of(int64_t row_bytes) { return (PREFETCH_BYTES + row_bytes - 1) / row_bytes; }
 
@@ -98,13 +106,16 @@ static void gated_rows(void *context, const struct claim *claim) {
         const char *up_row = row_of(job, job->ups, i, row, up->row_bytes);
         float gate_factor = factor_of(job, job->gates, i, width, gate->row_bytes);
         float up_factor = factor_of(job, job->ups, i, width, up->row_bytes);
+        float gate_bias = bias_of(job, job->gates, i, row, width, gate->row_bytes);
+        float up_bias = bias_of(job, job->ups, i, row, width, up->row_bytes);
         for (int64_t place = job->bounds[i]; place < job->bounds[i + 1]; place += MOST_INPUTS) {
             int num_inputs = MIN(job->bounds[i + 1] - place, MOST_INPUTS);
             float gates[MOST_INPUTS], ups[MOST_INPUTS];
             gate->dot(gate, gate_row, job->gate_input_at + place, num_inputs, gates, gate_ahead);
             up->dot(up, up_row, job->up_input_at + place, num_inputs, ups, up_ahead);
             for (int j = 0; j < num_inputs; j++)
-                job->middle[(place + j) * width + row] = activate(gates[j] * gate_factor, ups[j] * up_factor);
+                job->middle[(place + j) * width + row] = activate(
+                    &job->layer->activation, gates[j] * gate_factor + gate_bias, ups[j] * up_factor + up_bias);
         }
         count++;
         if (++row == width) finish_rows(job, i++, count), row = count = 0;
@@ -150,12 +161,13 @@ static void down_rows(void *context, const struct claim *claim) {
             prefetch(job->down_inputs + job->bounds[i + 1] * down->input_bytes, down->input_bytes);
         for (int row = first; row < end; row++, weights += down->row_bytes) {
             const char *ahead = next_down_row(job, &walk, weights);
+            float bias = bias_of(job, job->downs, i, row, hidden, down->row_bytes);
             for (int place = job->bounds[i]; place < job->bounds[i + 1]; place += MOST_INPUTS) {
                 int num_inputs = MIN(job->bounds[i + 1] - place, MOST_INPUTS);
                 float values[MOST_INPUTS];
                 down->dot(down, weights, job->down_input_at + place, num_inputs, values, ahead);
                 for (int j = 0; j < num_inputs; j++)
-                    job->out_at[place + j][row] += batch->weights[job->pairs[place + j]] * (values[j] * factor);
+                    job->out_at[place + j][row] += batch->weights[job->pairs[place + j]] * (values[j] * factor + bias);
             }
         }
     }

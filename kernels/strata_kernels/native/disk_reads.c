@@ -23,13 +23,14 @@ static int read_matrix(const struct ram *ram, struct read read) {
     const struct ram_layout *layout = ram->layout;
     int64_t entry = entry_of(layout, read.key, read.matrix), place = place_in_slot(ram, read.slot, read.key, read.matrix);
     const struct stored_matrix *stored = (const void *)layout->stored[read.key / layout->num_experts];
-    if (stored)
-        return strata_read_stored(stored + entry % (3 * layout->num_experts),
-                                  (char *)layout->slots[2 * read.slot] + place, layout->drops_cache);
+    char *slot = (char *)layout->slots[2 * read.slot];
+    if (stored)  // only gate and up are ever interleaved
+        return strata_read_stored(stored + entry % (3 * layout->num_experts), slot + place,
+                                  slot + place_in_slot(ram, read.slot, read.key, 1), layout->drops_cache);
     int64_t skew = place % BLOCK, offset = layout->offsets[entry] - skew;
     int64_t needed = skew + layout->matrix_bytes[entry / layout->num_experts];
     int64_t asked = layout->is_direct ? (needed + BLOCK - 1) / BLOCK * BLOCK : needed;
-    char *target = (char *)layout->slots[2 * read.slot] + place - skew;
+    char *target = slot + place - skew;
     for (int64_t done = 0; done < needed;) {
         ssize_t got = TEMP_FAILURE_RETRY(pread(layout->fds[entry], target + done, asked - done, offset + done));
         if (got <= 0) return got < 0 ? errno : ENODATA;

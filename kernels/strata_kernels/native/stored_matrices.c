@@ -1,5 +1,5 @@
-// Matrices that a file holds otherwise than kernels take them: with their scales apart, or with a factor of their own.
-// Bits are only moved. Nothing is rounded.
+// Matrices that a file holds otherwise than kernels take them: with their scales, factor or biases apart, transposed, or
+// interleaved. Bits are only moved. Nothing is rounded.
 #include "native.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -79,23 +79,53 @@ static void pack_fp8(const struct stored_matrix *matrix, const uint8_t *codes, c
     }
 }
 
-static void pack(const struct stored_matrix *matrix, const uint8_t *codes, const uint8_t *scales, char *out) {
-    int64_t num_blocks = matrix->num_rows * matrix->num_columns / matrix->block_weights;
-    if (matrix->packing == NVFP4_APART) pack_nvfp4(codes, scales, num_blocks, out);
-    else if (matrix->packing == MXFP4_APART) pack_mxfp4(codes, scales, num_blocks, out);
-    else if (matrix->packing == FP8_APART) pack_fp8(matrix, codes, scales, out);
-    else memcpy(out, codes, matrix->num_bytes);
-    if (!matrix->has_factor) return;
-    uint32_t ending[FACTOR_BYTES / 4] = {matrix->factor_bits};
-    memcpy(out + num_blocks * matrix->block_bytes, ending, FACTOR_BYTES);
+// The file has [columns][rows * step] items, of which each `step`th is this matrix's.
+static inline void transpose(const struct stored_matrix *matrix, const uint8_t *items, int size, int step, char *out) {
+    int64_t rows = matrix->num_rows, columns = matrix->num_columns;
+    for (int64_t first = 0; first < columns; first += 32)
+        for (int64_t row = 0; row < rows; row++)
+            for (int64_t column = first; column < MIN(first + 32, columns); column++)
+                memcpy(out + (row * columns + column) * size, items + (column * rows + row) * step * size, size);
 }
 
-int strata_read_stored(const struct stored_matrix *matrix, char *out, int drops_cache) {
-    struct span codes = {0}, scales = {0};
+// Of the file's rows, it takes each `step`th from `first` on. Only MXFP4 and transposed floats come interleaved.
+static void pack(const struct stored_matrix *matrix, const uint8_t *codes, const uint8_t *scales, int first, int step,
+                 char *out) {
+    int64_t per_row = matrix->num_columns / matrix->block_weights;
+    if (matrix->packing == MXFP4_APART)
+        for (int64_t row = 0, at = first * per_row; row < matrix->num_rows; row++, at += step * per_row)
+            pack_mxfp4(codes + 16 * at, scales + at, per_row, out + 17 * row * per_row);
+    else if (matrix->packing == NVFP4_APART) pack_nvfp4(codes, scales, matrix->num_rows * per_row, out);
+    else if (matrix->packing == FP8_APART) pack_fp8(matrix, codes, scales, out);
+    else if (matrix->packing == IN_BLOCKS) memcpy(out, codes, matrix->num_bytes);
+    else if (matrix->block_bytes == 2) transpose(matrix, codes + 2 * first, 2, step, out);
+    else transpose(matrix, codes + 4 * first, 4, step, out);
+}
+
+static void write_ending(const struct stored_matrix *matrix, const uint8_t *biases, int first, int step, char *out) {
+    out += matrix->num_rows * matrix->num_columns / matrix->block_weights * matrix->block_bytes;
+    if (matrix->has_factor) {
+        uint32_t factor[FACTOR_BYTES / 4] = {matrix->factor_bits};
+        out = mempcpy(out, factor, FACTOR_BYTES);
+    }
+    for (int64_t row = 0; biases && row < matrix->num_rows; row++) {
+        float bias = scale_at(biases, first + row * step, matrix->bias_dtype);
+        memcpy(out + 4 * row, &bias, 4);
+    }
+}
+
+int strata_read_stored(const struct stored_matrix *matrix, char *out, char *odd_out, int drops_cache) {
+    if (matrix->interleaving == ODD_ROWS) return 0;
+    struct span codes = {0}, scales = {0}, biases = {0};
     int error = read_span(&codes, matrix->fd, matrix->offset, matrix->num_bytes, drops_cache);
-    if (!error && matrix->packing != IN_BLOCKS)
+    if (!error && matrix->scales_bytes)
         error = read_span(&scales, matrix->scales_fd, matrix->scales_offset, matrix->scales_bytes, drops_cache);
-    if (!error) pack(matrix, codes.bytes, scales.bytes, out);
-    free(codes.buffer), free(scales.buffer);
+    if (!error && matrix->biases_bytes)
+        error = read_span(&biases, matrix->biases_fd, matrix->biases_offset, matrix->biases_bytes, drops_cache);
+    for (int first = 0, step = matrix->interleaving == ALONE ? 1 : 2; !error && first < step; first++) {
+        pack(matrix, codes.bytes, scales.bytes, first, step, first ? odd_out : out);
+        write_ending(matrix, biases.bytes, first, step, first ? odd_out : out);
+    }
+    free(codes.buffer), free(scales.buffer), free(biases.buffer);
     return error;
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 _HEADER = re.sub(r"//.*", "", Path(__file__).with_name("native.h").read_text())
+_NUMBERS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 
 
 def enum(name: str) -> dict[str, int]:
@@ -19,9 +20,7 @@ def structure(name: str) -> Any:
     for kind, members in re.findall(r"(?:const |struct )*(\w+) ([^;]+);", _body(f"struct {name}")):
         for star, member in re.findall(r"(\*?)(\w+)", members):
             is_pointer = star or kind.endswith("_fn")
-            fields.append(
-                (member, ctypes.c_void_p if is_pointer else ctypes.c_int64 if kind == "int64_t" else structure(kind))
-            )
+            fields.append((member, ctypes.c_void_p if is_pointer else _NUMBERS.get(kind) or structure(kind)))
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 

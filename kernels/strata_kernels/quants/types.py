@@ -58,3 +58,8 @@ F8_E4M3 = QuantType("F8_E4M3", 43, 32, 32)  # bare codes, only of the n-gram tab
 FACTOR_BYTES = 128  # an expert's matrix keeps its one factor after its last row instead, in a line of the card's cache
 BY_ID = {qtype.id: qtype for qtype in ALL}
 BY_NAME = {qtype.name: qtype for qtype in (*ALL, *IN_MEMORY)}
+
+
+def ending_bytes(num_rows: int, has_factor: bool, has_biases: bool) -> int:
+    """What follows an expert's matrix: its factor, and then a float32 bias for each row, in whole lines too."""
+    return FACTOR_BYTES * (has_factor + has_biases * -(-4 * num_rows // FACTOR_BYTES))

@@ -15,10 +15,13 @@ from strata_vllm.layers.weights import ModelWeights
 def start_compiling(compilers: Compilers, weights: ModelWeights, layers: range, dtype: torch.dtype) -> None:
     """Call before the weights load, which then goes on beside it."""
     gguf, quantized, known = weights.checkpoint.gguf, weights.checkpoint.quantized, []
+    activations = weights.checkpoint.spec.activations
     if gguf:
-        known = [HostExperts.in_gguf(each) for number, each in gguf.experts.items() if number in layers]
+        known = [HostExperts.in_gguf(each, activations[i]) for i, each in gguf.experts.items() if i in layers]
     elif quantized:
-        known = [HostExperts.repacked(each) for number in layers if (each := quantized.experts.get((False, number)))]
+        known = [
+            HostExperts.repacked(each, activations[i]) for i in layers if (each := quantized.experts.get((False, i)))
+        ]
     if known:
         with compilers.rehearsing():
             launch_each(known, weights.checkpoint.spec.top_k, dtype, weights.device)

@@ -41,12 +41,15 @@ class Inventory:
 
     def _take_scale(self, module: str, num_matrices: tuple[int, ...]) -> Scaling:
         self._tensors.pop(f"{module}.input_scale", None)  # activations are not quantized
-        scale = self.take(f"{module}.scale", num_matrices or (1,))
-        if scale.qtype != F32:
+        return Scaling(self.take_floats(f"{module}.scale", num_matrices or (1,)))
+
+    def take_floats(self, name: str, shape: tuple[int, ...]) -> Stored:
+        tensor = self.take(name, shape)
+        if tensor.qtype != F32:
             raise StrataError(
-                f"{scale.path}: tensor {quote(scale.name)} is {scale.qtype.name}, but must be F32. {DOWNLOAD_AGAIN}"
+                f"{tensor.path}: tensor {quote(name)} is {tensor.qtype.name}, but must be F32. {DOWNLOAD_AGAIN}"
             )
-        return Scaling(Stored(scale.name, scale.path, scale.offset, "F32", scale.shape))
+        return Stored(name, tensor.path, tensor.offset, "F32", shape)
 
     def take_rows(self, merged_name: str, rows: dict[str, int], columns: int) -> list[FileTensor]:
         """Matrices that a file holds either under their own names or stacked, in this order, as one tensor."""

@@ -92,7 +92,7 @@ class Checkpoint:
     @property
     def is_used_in_place(self) -> bool:
         """Whether RAM holds its experts as the page cache's own copy."""
-        return self.gguf is not None and not any(layer.has_factors for layer in self.gguf.experts.values())
+        return self.gguf is not None and not any(layer.is_repacked for layer in self.gguf.experts.values())
 
     @property
     def files_with_draft(self) -> set[HeldPath]:

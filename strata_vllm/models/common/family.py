@@ -7,13 +7,14 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
 
+from strata_kernels.experts.gating import Activation
 from strata_vllm import models
 from strata_vllm.formats.gguf.header import FileTensor
 from strata_vllm.formats.gguf.inventory import Inventory
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.tokenizer import Splitting
 from strata_vllm.formats.gguf.unfollowed import Rules
-from strata_vllm.formats.hf_config import Config
+from strata_vllm.formats.hf_config import Config, read_limit
 from strata_vllm.models.common.scope import Scope
 from strata_vllm.spec.model import Parsers
 
@@ -24,6 +25,7 @@ class Family:
     model_types: tuple[str, ...] = ()  # as in config.json
     width_key = ""  # the config's field for the experts' width, by which their tensors are checked
     parsers = Parsers()
+    has_expert_biases = False
     has_draft = False  # whether Strata runs its MTP block
     # vLLM's classes, as module:name, for which `layers/` has quicker decode.
     gated_expert_block: str | None = None  # a softmax router, and a shared expert under a sigmoid gate
@@ -32,6 +34,10 @@ class Family:
     def traits(self, config: Config) -> dict[str, Any]:
         """Fields of its ModelSpec that most models leave alone."""
         return {}
+
+    def activation(self, config: Config, layer: int) -> Activation:
+        """Of that layer's routed experts. A draft's is numbered as one more."""
+        return Activation(limit=read_limit(config, "swiglu_limit", layer))
 
     def index_bytes(self, config: Config) -> int:
         """What an attention layer keeps for each token besides its KV."""

@@ -72,7 +72,9 @@ def read_gguf(shards: Shards) -> GgufModel:
     geometry, generation = read_geometry(config, metadata.path), generation_config(metadata, config, vocabulary)
     dense = _take_dense(family, Scope(inventory, {}, config, family.has_offset_norms))
     shape = geometry.num_experts, config[family.width_key], geometry.hidden_size
-    experts = {layer: take_experts(inventory, layer, *shape) for layer in geometry.expert_layers}
+    experts = {
+        layer: take_experts(inventory, layer, *shape, family.has_expert_biases) for layer in geometry.expert_layers
+    }
     table, constants = family.take_table(inventory, keys)
     blocks = range(geometry.num_hidden_layers, keys.integer("block_count"))
     mtp = inventory.take_prefixed(tuple(f"blk.{index}." for index in blocks))

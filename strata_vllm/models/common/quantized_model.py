@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from strata_kernels.quants.types import BY_NAME, F8_E4M3, FACTOR_BYTES
+from strata_kernels.quants.types import BY_NAME, F8_E4M3, ending_bytes
 from strata_placement.model import Weights
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN, FileTensor
@@ -40,14 +40,16 @@ class QuantizedModel:
     def sizes(self) -> Sizes:
         sizes = {name: Weights(each.loaded_bytes, math.prod(each.shape)) for name, each in self.quantized.items()}
         for layer in self.experts.values():
-            each = sum(own[0].num_bytes + FACTOR_BYTES * has_factors(layer) for own in layer)
+            each = sum(own[0].num_bytes + ending_bytes(own[0].shape[0], *endings_of(layer)) for own in layer)
             count = sum(math.prod(own[0].shape) for own in layer)
             sizes[layer[0][0].name] = Weights(len(layer[0]) * each, len(layer[0]) * count)
         return sizes
 
 
-def has_factors(layer: Experts) -> bool:
-    return any(own[0].scaling and own[0].scaling.factor for own in layer)
+def endings_of(layer: Experts) -> tuple[bool, bool]:
+    """Whether its matrices have factors, and biases."""
+    scalings = [own[0].scaling or Scaling() for own in layer]
+    return any(each.factor for each in scalings), any(each.biases for each in scalings)
 
 
 def plain_name(name: str) -> str:

@@ -58,5 +58,6 @@ def sum_up(
         draft=layer(draft, is_linear=False) if draft else None,
         num_draft_layers=num_draft_layers,
         parsers=family.parsers,
+        activations=tuple(family.activation(config, i) for i in range(geometry.num_hidden_layers + 1)),
         **family.traits(config),
     )
