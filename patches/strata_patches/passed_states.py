@@ -13,8 +13,7 @@ from strata_patches.replace import replace
 
 def apply() -> None:
     @replace(MambaManager, "_cache_partial_tail_block", expects=("request", "num_tokens"))
-    def cache_tail(stock: Any, self: MambaManager, request: Any, num_tokens: int, **kwargs: Any) -> Any:
+    def cache_tail(stock: Any, self: MambaManager, request: Any, num_tokens: int) -> Any:
         num_blocks, rest = divmod(num_tokens, self.block_size)
         was_passed = not rest and num_blocks - 1 in self._mid_block_states.get(request.request_id, ())
-        is_exported = request.request_id in self._checkpoints
-        return None if was_passed and not is_exported else stock(self, request, num_tokens, **kwargs)
+        return None if was_passed else stock(self, request, num_tokens)

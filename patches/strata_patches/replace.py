@@ -13,7 +13,7 @@ class PatchError(RuntimeError):
 
 def require(condition: bool, target: str) -> None:
     if not condition:
-        raise PatchError(f"{target} is not as Strata expects. Install vLLM 0.35.x with the dependencies that it pins.")
+        raise PatchError(f"{target} is not as Strata expects. Install vLLM 0.36.x with the dependencies that it pins.")
 
 
 def replace(owner: Any, name: str, *, expects: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], None]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
-from vllm.models.qwen4_exp.nvidia import qsa
+from vllm.models.qwen4_exp.nvidia import qsa, qsa_hisparse
 from vllm.models.qwen4_exp.nvidia.ops import qsa as qsa_ops
 from vllm.v1.worker.gpu import attn_utils
 
@@ -56,8 +56,17 @@ def moving_caches(places: Mapping[str, torch.Tensor]) -> Iterator[None]:
         yield
 
 
+def _picks(indexer: Any, groups: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """For each row, the tokens of the groups that it picked and of its open group, and last how many they are."""
+    picks = groups.new_empty(len(groups), indexer.output_width + 1)
+    qsa_hisparse.expand_qsa_block_indices(
+        groups, positions, indexer.compress_ratio, picks[:, :-1], valid_counts_out=picks[:, -1]
+    )
+    return picks
+
+
 class _StandIn:
-    """For HiSparse's group of layers, and for that group's cache. The layer calls the first five in this order."""
+    """For HiSparse's group of layers, and for that group's cache. The layer calls the first four in this order."""
 
     def __init__(self, layer: Any, number: int, store: Store, in_order: torch.Tensor) -> None:
         self._number, self._store, self._in_order, self._impl = number, store, in_order, layer.impl
@@ -75,9 +84,6 @@ class _StandIn:
         self._places, self._new_rows = self._places[:count], rows.new_empty(count + -count % PAGE_ROWS, rows.shape[1])
         return self._as_pages(self._new_rows), self._in_order[:count], count
 
-    def set_logical_topk_ready(self, _: int) -> None:
-        """HiSparse starts its fetches here, on another stream."""
-
     def finish_kv_update(self) -> None:
         self._store.write(self._number, self._new_rows, self._places)
         self._new_rows = self._in_order[:0]
@@ -87,12 +93,13 @@ class _StandIn:
 
     def attend(
         self, layer: Any, query: torch.Tensor, _: torch.Tensor, metadata: Any, output: torch.Tensor, *,
-        token_to_req: torch.Tensor, output_gate: torch.Tensor, **unused: Any,
+        token_to_req: torch.Tensor, output_gate: torch.Tensor, block_indices: torch.Tensor, positions: torch.Tensor,
+        **unused: Any,
     ) -> torch.Tensor:  # fmt: skip
         """As in vLLM, the rows that decode come first, and get other tiles than a prompt's."""
         if not (num_tokens := metadata.num_actual_tokens):
             return output
-        picks, tables = layer.topk_indices_buffer[:num_tokens], metadata.block_table
+        picks, tables = _picks(layer.indexer, block_indices[:num_tokens], positions[:num_tokens]), metadata.block_table
         slots = self._store.locate(self._number, picks, token_to_req, tables)
         cache, num_decoded = self._impl.kv_view(self.physical_kv_cache(0)), metadata.num_decode_tokens
         for rows, is_prompt in ((slice(num_decoded), False), (slice(num_decoded, num_tokens), True)):

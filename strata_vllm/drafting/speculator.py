@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorBatchDescriptor
@@ -41,8 +40,7 @@ class Speculator(MTPSpeculator):
             model = super().load_draft_model(target_model, target_attn_layer_names)
         target = target_model.get_language_model() if hasattr(target_model, "get_language_model") else target_model
         model.lm_head, self.head = target.lm_head, PartialHead.of(target.lm_head)
-        if not isinstance(target.model.embed_tokens, PPMissingLayer):  # else it is on another stage
-            model.model.embed_tokens = target.model.embed_tokens
+        model.model.embed_tokens = target.model.embed_tokens  # vLLM builds one on the last stage too
         return model
 
     def for_wanted_rows(self, run: RunExperts) -> RunExperts:

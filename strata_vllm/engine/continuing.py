@@ -37,9 +37,6 @@ class ContinuingScheduler(Scheduler):
         if points.state_groups:
             passed_states.apply()
             self.num_mark_blocks = len(points.managers)
-            # With 0, only a prompt's last chunk keeps the state at its last block's end, and that may now be 2 tokens.
-            if manager.coordinator.retention_interval == 0:
-                manager.coordinator.retention_interval = self.block_size * self.max_model_len
 
     def open_ram_cache(self, ask: Callable[..., list[Any]], wake: Callable[[], None]) -> None:
         if not self.turns or not (launch := Launch.of(self.vllm_config)).ram_cache:

@@ -36,6 +36,7 @@ from strata_vllm.models.common.handover import take_over_checkpoint
 from strata_vllm.spec.launch import AssignedCard, Launch
 from strata_vllm.stages import peers
 from strata_vllm.stages.failure import ending_on_error
+from strata_vllm.stages.hidden_states import HiddenStates
 
 
 class StrataWorker(StockWorker):
@@ -68,6 +69,8 @@ class StrataWorker(StockWorker):
 
     def load_model(self, **kwargs: Any) -> None:
         stock = Stock(self, partial(super().load_model, **kwargs), super().execute_model, super().sample_tokens)
+        if len(self._launch.stages) > 1:  # with none, vLLM would make its own, and wait there for every stage's load
+            self._pp_transport = HiddenStates(None, lambda: None)
         self.runtime = build(self._launch, self._checkpoint, stock, self._gauges, self.open_driver)
         if self.runtime.stage:
             self._pp_transport = self.runtime.stage.hidden_states

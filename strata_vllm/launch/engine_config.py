@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
 
-from strata_patches import open_streams, tokenizer_copies
+from strata_patches import tokenizer_copies
 from strata_placement.cards import OLDEST_WITH_BFLOAT16
 from strata_placement.cost.calibration import DISK_BOUND_SHARE
 from strata_placement.ledger import DRAFTED_GRAPH_SIZES, GRAPH_SIZES, PROMPT_GRAPH_SIZES, graph_sizes
@@ -77,7 +77,6 @@ def finish(config: VllmConfig) -> VllmConfig:
     refusals.collect_in(exposition.workers_folder())
     fit_context_to_ram(config)
     disk_cache.choose_folder(config)
-    open_streams.apply()
     tokenizer_copies.apply()
     # Unset, SIGTERM kills the engine at once, before it has saved its profile and the last conversation.
     os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "8")

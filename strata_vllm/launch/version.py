@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from strata_vllm.launch.request import is_asked_on_command_line
 
-SUPPORTED = "0.35."
+SUPPORTED = "0.36."
 
 
 def is_supported() -> bool:

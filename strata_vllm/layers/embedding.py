@@ -32,13 +32,12 @@ class HostEmbedding(VocabParallelEmbedding):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if weights := _weights_being_loaded():
             is_tied = weights.checkpoint.config.get("tie_word_embeddings", True)  # it is then the head as well
-            if weights.is_loading_draft and weights.has_embedding:
+            if weights.is_loading_draft:
                 kwargs["quant_method"] = BorrowedMethod()
             elif weights.checkpoint.gguf:
                 kwargs["quant_method"] = GgufEmbeddingMethod(weights)
-            elif weights.is_loading_draft or not is_tied:
+            elif not is_tied:
                 kwargs["quant_method"] = _FloatEmbeddingMethod(weights)
-            weights.has_embedding = True
         super().__init__(*args, **kwargs)
 
 

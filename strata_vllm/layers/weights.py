@@ -37,7 +37,6 @@ class ModelWeights:
     is_pinning_limited: bool = False
     run_experts: RunExperts | None = None  # set by the worker, once every layer is known
     is_loading_draft: bool = False
-    has_embedding: bool = False  # a last stage may have none for its draft to borrow
     row_requests: RowRequests | None = None  # of the n-gram table
 
     @property

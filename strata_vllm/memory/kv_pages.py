@@ -83,3 +83,5 @@ def new_blocks(step: SchedulerOutput) -> Iterator[int]:
     yield from step.new_block_ids_to_zero or ()
     for copy in step.kv_cache_block_copies or ():
         yield copy.dst_block_id
+    for by_request in (step.mamba_prefill_checkpoints or {}).values():  # states from inside a chunk are in no table
+        yield from (block for _, block in by_request.values())

@@ -4,9 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from vllm.distributed.pp_transport import PPTransport, RowSpec, check_intermediate_tensors
+from vllm.distributed.pp_transport import (
+    AsyncIntermediateTensors,
+    IntermediateTensorSpec,
+    PPTransport,
+    check_intermediate_tensors,
+    intermediate_tensor_specs,
+)
 from vllm.sequence import IntermediateTensors
-from vllm.v1.worker.gpu_worker import AsyncIntermediateTensors
 
 from strata_placement.ledger import Headroom
 from strata_vllm.experts.lanes.host import WaitRanOut
@@ -27,7 +32,8 @@ class HiddenStates(PPTransport):
     def __init__(self, inputs: IntermediateTensors | None, on_arrival: Callable[[], None]) -> None:
         """`inputs` is the runner's own buffer, which its graphs read."""
         self.inputs: dict[str, torch.Tensor] = dict(inputs.tensors) if inputs else {}
-        self.next_rows: dict[str, RowSpec] = {}  # what the next stage expects
+        self.rows = intermediate_tensor_specs(inputs, sequence_parallel=frozenset())
+        self.next_rows: dict[str, IntermediateTensorSpec] = {}  # what the next stage expects
         self._on_arrival = on_arrival
         self._num_tokens = 0
         self._arrived: Note | None = None

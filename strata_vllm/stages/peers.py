@@ -26,7 +26,6 @@ def join(worker: Any, assignments: Sequence[Assignment]) -> None:
         VLLM_PP_LAYER_PARTITION=",".join(str(len(each.layers)) for each in assignments),
         VLLM_DISABLE_PYNCCL="1",
         VLLM_DISTRIBUTED_USE_SPLIT_GROUP="0",
-        VLLM_PP_TRANSPORT="nccl",  # with which vLLM sets up no transport, and uses the one that it is given
     )
     small_queues.apply()
     unnamed_queues.apply()

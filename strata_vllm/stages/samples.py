@@ -69,7 +69,7 @@ class Samples(PPHandler):
             step.generations, step.has_drafts = self.req_idx_gen_np[step.slots], recv_drafts
         return bool(needed.all())
 
-    def get_prev_sampled_outputs(self) -> None:
+    def get_prev_sampled_outputs(self, has_forward: bool = True) -> None:
         """`begin` has applied them already, while the pages that they touch were sure to be there."""
 
     def begin(self, attempt: int, requests: Set[str], leaving: Set[str], apply: Callable[..., None]) -> int | None:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from vllm.distributed.pp_transport import row_specs
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from strata_kernels.host.cpu_team import CpuTeam
@@ -77,7 +76,7 @@ class Stage:
         if not self.is_last:
             samples.inbound = receive_from(len(names) - 1, len(names), samples.message.nbytes)
         receivers = hidden.inbound, samples.inbound
-        offers: list[Any] = peers.gather((*(each and each.address for each in receivers), row_specs(hidden.inputs)))
+        offers: list[Any] = peers.gather((*(each and each.address for each in receivers), hidden.rows))
         if self.is_last:
             samples.outbound = [send_to(index, offers[index][1]) for index in range(rank)]
         else:

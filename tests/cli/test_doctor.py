@@ -79,7 +79,7 @@ def nvml_error(name):
 @pytest.mark.parametrize(
     ("function", "answer", "expected"),
     [
-        ("strata_vllm.launch.version.version", "0.36.1", r"FAIL vLLM .* pip install 'vllm==0.35.\*'"),
+        ("strata_vllm.launch.version.version", "0.35.1", r"FAIL vLLM .* pip install 'vllm==0.36.\*'"),
         ("pynvml.nvmlInit", nvml_error("LIB_RM_VERSION_MISMATCH"), "FAIL Driver .* Reboot"),
         ("pynvml.nvmlInit", nvml_error("LIBRARY_NOT_FOUND"), "warn Driver none is installed .* --gpus all"),
         ("pynvml.nvmlSystemGetCudaDriverVersion", 12080, r"FAIL Driver .* CUDA 12\.8, but .* driver 580 or newer"),

@@ -89,8 +89,8 @@ def test_software_that_differs_is_named(introduce, monkeypatch):
     monkeypatch.setattr(introduction, "_PACKAGES", introduction._PACKAGES[1:])
     with pytest.raises(StrataError, match="differ in Strata's code"):
         first.require_same(introduce(), 1)
-    monkeypatch.setattr(introduction, "version", lambda name: "0.35.99" if name == "vllm" else stock(name))
-    with pytest.raises(StrataError, match=r"the version of vllm: node 0 has '0.35.\d+', and node 1 has '0.35.99'"):
+    monkeypatch.setattr(introduction, "version", lambda name: "0.36.99" if name == "vllm" else stock(name))
+    with pytest.raises(StrataError, match=r"the version of vllm: node 0 has '0.36.\d+', and node 1 has '0.36.99'"):
         first.require_same(introduce(), 1)
     with pytest.raises(StrataError, match="Node 2 runs another version of Strata"):
         Introduction.read(2, b'{"software": 1}')

@@ -69,7 +69,7 @@ def short_case(folder, num_tokens):
 
 
 def test_two_uneven_stages_with_drafts_match_transformers(tmp_path):
-    """The cut leaves the n-gram table, and a draft with no embedding to borrow, on the second stage."""
+    """The cut leaves the n-gram table, and a draft that needs the embedding, on the second stage."""
     model, drafted = tiny_model("qwen4exp"), tiny_drafted("qwen4exp")
     flags = [*stage_flags("1"), "--strata-mtp", str(drafted.gguf), "--strata-draft-tokens", "3" if HAS_GPU else "1"]
     flags += [] if HAS_GPU else ["--worker-cls", "tests.support.quick_flash_next.QuickWorker"]

@@ -11,7 +11,6 @@ from itertools import accumulate
 
 import torch
 from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
-from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -81,7 +80,8 @@ class Engine:
         )
         config.cache_config.num_gpu_blocks, config.cache_config.block_size = blocks, BLOCK
         config.scheduler_config.async_scheduling, config.num_hash_lookahead_tokens = True, int(drafts > 0)
-        kv_config = KVCacheConfig(blocks, [], _groups(kind, drafts, has_checkpoints), prefix_cache_retention_interval=0)
+        groups, zeroes = _groups(kind, drafts, has_checkpoints), kind == "hybrid"
+        kv_config = KVCacheConfig(blocks, [], groups, prefix_cache_retention_interval=0, needs_kv_cache_zeroing=zeroes)
         self.scheduler = scheduler = AsyncStrataScheduler(config, kv_config, StructuredOutputManager(config), BLOCK)
         scheduler.num_spec_tokens = scheduler.num_lookahead_tokens = drafts
         scheduler.dynamic_sd_lookup = [drafts] * 5
@@ -91,7 +91,7 @@ class Engine:
             scheduler.split_blocks(BlockSplit(0, blocks - in_ram, 2, 0.03))
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(BLOCK, sha256, config.num_hash_lookahead_tokens)
-        self._is_hybrid, self._depth, self._has_checkpoints = kind == "hybrid", depth, has_checkpoints
+        self._is_hybrid, self._depth = kind == "hybrid", depth
         self.vram, self.ram, self._running, self._in_flight = {}, {}, {}, deque()
         self.requests, self.cached, self.steps, self.account = {}, {}, [], None
         self._failed_attempt, self.fails_next, self.drafts_stops = -1, False, False
@@ -187,6 +187,10 @@ class Engine:
             assert all(ring.get(at % RING) == names[at + 1] for at in range(start - start % GROUP, start))
             ring |= {at % RING: names[at + 1] for at in range(start, end)}
             accepted = [self._advance(running, table, names, num_drafts, num_accepted) for table in running.tables[1:3]]
+            for by_request in (step.mamba_prefill_checkpoints or {}).values():
+                if name in by_request:
+                    offset, block = by_request[name]
+                    self.vram[block].update(dict.fromkeys(("state", 0), names[start + offset]))
             running.column, running.num_accepted = (end - 1) // BLOCK, accepted[0]
         running.tokens += sampled
         running.num_computed = end - num_drafts + num_accepted - 1
@@ -211,13 +215,6 @@ class Engine:
         for offset in range(1 + num_drafts):
             vram[table[column + offset]] = {"state": names[first + offset]}
         vram[table[column]] |= dict(enumerate(names[first:]))
-        if self._has_checkpoints and end - start > 1 + num_drafts:
-            lookahead = self.scheduler.num_hash_lookahead_tokens
-            (offset,), (at,) = compute_mamba_prefill_checkpoints(
-                [end], [end - start], BLOCK, BLOCK, 4, BLOCK, lookahead
-            )
-            if offset and table[at]:
-                vram[table[at]] = dict.fromkeys(("state", 0), names[start + offset])
         if (block_end := (first + num_accepted - 1) // BLOCK * BLOCK) >= first:
             vram[table[block_end // BLOCK - 1]] = dict.fromkeys(("state", 0), names[block_end])
             return 1 if block_end // BLOCK - 1 == column else num_accepted

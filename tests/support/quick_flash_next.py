@@ -20,6 +20,8 @@ def _norm(values, weight, eps, count):
 
 
 def _combine(residual, branch, logits, count):
+    if isinstance(branch, hyperconnection.GatedSharedMoEOutput):
+        branch = branch.routed.float() + branch.shared_gate.float().sigmoid() * branch.shared.float()
     shares = 1 if logits is None else 2 * (logits.float() / count).sigmoid()[..., None]
     return (_by_stream(residual, count) + shares * branch.float()[:, None]).flatten(1).to(residual.dtype)
 

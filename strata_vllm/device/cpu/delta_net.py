@@ -23,7 +23,11 @@ def run_layer(
         if metadata.has_initial_state is not None and not metadata.has_initial_state[request]:
             conv_states[slot], states[slot] = 0, 0
         window = torch.cat([conv_states[slot, :, :history], inputs[0][tokens].T], dim=1)
-        out[tokens] = _advance(layer, window, inputs, tokens, states, slot, [slot] * len(tokens))
+        slot_after = [slot] * len(tokens)
+        if metadata.checkpoint and (offset := metadata.checkpoint.offsets[request]):  # for the prefix cache
+            slot_after[offset - 1] = kept = int(metadata.checkpoint.state_indices[request])
+            conv_states[kept, :, :history] = window[:, offset : offset + history]
+        out[tokens] = _advance(layer, window, inputs, tokens, states, slot, slot_after)
         conv_states[slot, :, :history] = window[:, -history:]
 
     # A draft may be rejected, so the state after each token is kept, and the last accepted one is resumed from.

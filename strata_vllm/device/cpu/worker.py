@@ -10,7 +10,6 @@ from strata_patches import (
     cpu_delta_net,
     cpu_linear,
     cpu_memory_binding,
-    cpu_top_k,
     interpreter_bf16,
     interpreter_builtins,
 )
@@ -21,7 +20,6 @@ class PatchedCpuWorker(CPUWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         cpu_memory_binding.apply()
         cpu_linear.apply()
-        cpu_top_k.apply()
         interpreter_bf16.apply()
         interpreter_builtins.apply()
         cpu_delta_net.apply(delta_net.run_layer)
