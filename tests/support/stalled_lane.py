@@ -1,6 +1,7 @@
 """Stops the lane's thread where it is, as a busy CPU or a slow disk would."""
 
 import ctypes
+import gc
 import os
 import signal
 import threading
@@ -29,6 +30,7 @@ def stalled(lane):
     _libc.signal(_STOP, _libc.pause)
     _libc.signal(_GO, _libc.getpid)
     tasks = [task for task in Path("/proc/self/task").iterdir() if _read(task / "comm") == "strata-mailbox\n"]
+    gc.disable()  # collecting an earlier test's lane would wait for its stalled thread
     lane.wake()
     time.sleep(0.02)  # it holds a lock while it wakes
     for task in tasks:
@@ -38,6 +40,7 @@ def stalled(lane):
     finally:
         for task in tasks:
             _signal_until(task, _GO, is_stopped=False)
+        gc.enable()
 
 
 def stall_while(lane, condition):
