@@ -101,14 +101,10 @@ class PoolDemand:
 
 def share_slots(pools: Sequence[PoolDemand], num_bytes: int, page_bytes: int) -> list[int]:
     """Slots for each pool within `num_bytes` of whole pages, so that every layer holds a like share of its experts."""
-    pages = [0] * len(pools)
-
-    def share(i: int) -> float:
-        return pages[i] * page_bytes / (pools[i].slot_bytes * pools[i].num_experts)
-
-    for _ in range(num_bytes // page_bytes):
-        neediest = min(range(len(pools)), key=share)
-        if share(neediest) >= 1:
-            break
-        pages[neediest] += 1
+    sizes = [pool.slot_bytes * pool.num_experts for pool in pools]
+    # Each page goes to the pool that has the least share so far.
+    shares = [np.arange(-(-size // page_bytes)) * page_bytes / size for size in sizes]
+    owners = np.repeat(np.arange(len(pools)), [len(each) for each in shares])
+    given = owners[np.argsort(np.concatenate(shares), kind="stable")[: max(0, num_bytes // page_bytes)]]
+    pages = np.bincount(given, minlength=len(pools)).tolist()
     return [min(pool.num_experts, n * page_bytes // pool.slot_bytes) for pool, n in zip(pools, pages, strict=True)]
