@@ -6,6 +6,7 @@ import os
 from strata_patches import (
     answer_start,
     chat_template,
+    chat_tokens,
     inline_system,
     loose_tools,
     prompt_length,
@@ -13,13 +14,14 @@ from strata_patches import (
     unfinished_calls,
     whole_tool_calls,
 )
-from strata_vllm.api import conversation, defaults, parsers
+from strata_vllm.api import conversation, defaults, known_tokens, parsers
 
 
 @functools.cache  # several wrap one function, so `replace` cannot tell that they are there
 def patch_routes() -> None:
     reads_spelled_calls = os.environ.get(defaults.TOOL_PARSER) == parsers.HERMES
     chat_template.apply(functools.partial(conversation.fit, may_spell_tools=reads_spelled_calls))
+    chat_tokens.apply(known_tokens.encode)
     inline_system.apply()
     prompt_length.apply()
     raw_grammars.apply()
