@@ -1,7 +1,7 @@
-"""Run a module of vLLM's on every card as it runs on RTX 30 and 40 cards: with cuBLAS and Triton.
+"""Run a module of vLLM's on every card as on one that it has no special kernels for: with cuBLAS and Triton.
 
-From Hopper on, hyper-connections and float32 routers compile CuTe DSL kernels. They go by the card's capability alone,
-whether or not that package is there.
+Float32 routers compile CuTe DSL kernels from Hopper on, and hyper-connections from Ampere on. They go by the card's
+capability alone, whether or not that package is there, and those kernels cannot read packed weights.
 """
 
 from importlib import import_module

@@ -13,6 +13,7 @@ import triton
 from triton.compiler import ASTSource
 from triton.runtime import Autotuner, JITFunction, OutOfResources
 from vllm import envs
+from vllm.v1.sample.ops import topk_topp_triton
 
 from strata_patches.replace import swapped
 
@@ -74,6 +75,7 @@ def noting_missing(missing: dict[Any, MissingKernel]) -> Iterator[None]:
         swapped(JITFunction, "_do_compile", load_or_note),
         swapped(Autotuner, "run", run_unless_tuning),
         swapped(envs, "VLLM_TRITON_JIT_WARMUP_NUM_THREADS", 1),
+        swapped(topk_topp_triton, "capacity", lambda *args: 1),  # it would read the compiled kernel, to size a launch
         zeroed_tensors(),
     ):
         yield

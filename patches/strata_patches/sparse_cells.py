@@ -101,11 +101,12 @@ class _StandIn:
             return output
         picks, tables = _picks(layer.indexer, block_indices[:num_tokens], positions[:num_tokens]), metadata.block_table
         slots = self._store.locate(self._number, picks, token_to_req, tables)
+        counts = picks[:, -1].contiguous()  # as in the kernels that vLLM's warm-up compiles
         cache, num_decoded = self._impl.kv_view(self.physical_kv_cache(0)), metadata.num_decode_tokens
         for rows, is_prompt in ((slice(num_decoded), False), (slice(num_decoded, num_tokens), True)):
             self._impl.attend(
                 layer, query[rows], cache, slots[rows], tables, token_to_req[rows], is_prompt, output[rows],
-                output_gate[rows], valid_counts=picks[rows, -1],
+                output_gate[rows], valid_counts=counts[rows],
             )  # fmt: skip
         return output
 

@@ -18,7 +18,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from strata_patches import before_hopper, kernel_keys
+from strata_patches import before_hopper, default_stream, kernel_keys
 from strata_placement.ledger import Headroom
 from strata_vllm.device.cards import Card, list_cards
 from strata_vllm.device.driver import Driver
@@ -65,7 +65,8 @@ class StrataWorker(StockWorker):
             before_hopper.apply(before_hopper.ROUTER)
         if len(launch.stages) > 1:
             peers.join(self, launch.stages)
-        super().init_device()
+        with default_stream.kept():
+            super().init_device()
 
     def load_model(self, **kwargs: Any) -> None:
         stock = Stock(self, partial(super().load_model, **kwargs), super().execute_model, super().sample_tokens)

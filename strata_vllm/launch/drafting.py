@@ -1,6 +1,5 @@
 """Whether to draft with an MTP block, and what that makes of vLLM's speculative settings."""
 
-import math
 from typing import Any
 
 from vllm.logger import init_logger
@@ -57,11 +56,13 @@ def required_draft(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
 
 def use_draft(args: Any, drafted: Checkpoint, most: int) -> None:
     assert drafted.draft is not None
+    if args.use_replayssm:
+        raise StrataError(
+            "--use-replayssm does not work with Strata's drafts, which keep a state each. Leave it out, or add "
+            "--strata-mtp off."
+        )
     logger.info("Drafting up to %d tokens with the MTP block of %s.", most, drafted.draft.path)
     args.speculative_config = {"method": METHOD, "num_speculative_tokens": most}
-    if (group := drafted.spec.sparse_attention_group) and most > group and not args.block_size:
-        # Sparse attention keeps a ring of whole groups, as long as a window needs. A block must hold whole rings.
-        args.block_size = math.lcm(16, group * (1 + math.ceil(most / group)))
 
 
 def _is_asked_for(settings: Settings) -> bool:

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode, EngramConfig, VllmConfig
+from vllm.config.utils import is_runtime_default
 
 from strata_patches import tokenizer_copies
 from strata_placement.cards import OLDEST_WITH_BFLOAT16
@@ -133,7 +134,7 @@ def _set_gpu_defaults(args: Any, is_disk_bound: bool) -> None:
     compilation = args.compilation_config = copy.deepcopy(args.compilation_config)
     compilation.mode = CompilationMode.NONE  # there is nothing left for torch.compile to fuse
     # A prompt's reads from disk can outlast a graph's patience. vLLM drops the pieces for a model that it cannot cut.
-    if compilation.cudagraph_mode is None:
+    if is_runtime_default(compilation.cudagraph_mode):
         compilation.cudagraph_mode = (
             CUDAGraphMode.FULL_DECODE_ONLY if is_disk_bound else CUDAGraphMode.FULL_AND_PIECEWISE
         )

@@ -30,6 +30,7 @@ def _on_parsed(args: argparse.Namespace) -> None:
     is_asked_for = getattr(args, "plugin", None) or KEY in (getattr(args, "additional_config", None) or {})
     if is_asked_for and _is_server(args):
         exposure.listen_locally(args)
+        exposure.keep_python_server()
         if args.data_parallel_size > 1 and not getattr(args, "headless", True) and args.api_server_count is None:
             args.api_server_count = 1  # vLLM's default is one for each replica
         args.enable_auto_tool_choice &= args.tool_call_parser not in (None, "none")  # it is set again with the parser

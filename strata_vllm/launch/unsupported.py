@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from vllm import envs
 from vllm.config import CUDAGraphMode
 
 from strata_vllm.errors import StrataError
@@ -17,6 +18,8 @@ _ONE_BATCH = "a layer's experts are fetched for one batch at a time"
 _TEXT_ONLY = "Strata loads only a model's language part, so input is text"
 _GENERATES = "Strata serves models that generate text"
 _OWN_CHUNK = "memory sets it for each step, up to --max-num-batched-tokens"
+_NO_ADAPTERS = "adapters cannot be applied to packed weights"
+_NO_CONNECTORS = "a connector cannot follow KV pages that come and go"
 _OWN_GRAPHS = "decode steps get whole graphs, and prompts of up to 64 tokens pieces, with no torch.compile"
 
 # Argument: the values that are harmless, and why others are not.
@@ -30,6 +33,7 @@ _ARGUMENTS: dict[str, tuple[tuple[Any, ...], str]] = {
     "data_parallel_external_lb": ((False,), _ONE_ENDPOINT),
     "data_parallel_hybrid_lb": ((False,), _ONE_ENDPOINT),
     "data_parallel_multi_port_external_lb": ((False,), _ONE_ENDPOINT),
+    "enable_prefill_hold": ((False,), "replicas take their steps apart"),
     "prefill_context_parallel_size": ((1,), _BY_LAYERS),
     "decode_context_parallel_size": ((1,), _BY_LAYERS),
     "enable_expert_parallel": ((False,), _BY_LAYERS),
@@ -61,10 +65,13 @@ _ARGUMENTS: dict[str, tuple[tuple[Any, ...], str]] = {
     "enable_sleep_mode": ((False,), _OWN_WEIGHTS),
     "enable_cumem_allocator": ((False,), _OWN_WEIGHTS),
     "weight_transfer_config": ((), _OWN_WEIGHTS),
-    "lora_modules": (([],), "adapters cannot be applied to packed weights"),
-    "enable_lora": ((False,), "adapters cannot be applied to packed weights"),
-    "kv_transfer_config": ((), "a connector cannot follow KV pages that come and go"),
-    "kv_offloading_size": ((), "a connector cannot follow KV pages that come and go"),
+    "model_share_config": ((), _OWN_WEIGHTS),
+    "release_weight_page_cache": ((False,), _OWN_WEIGHTS),
+    "lora_modules": (([],), _NO_ADAPTERS),
+    "enable_tower_connector_lora": ((False,), _NO_ADAPTERS),
+    "enable_lora": ((False,), _NO_ADAPTERS),
+    "kv_transfer_config": ((), _NO_CONNECTORS),
+    "kv_offloading_size": ((), _NO_CONNECTORS),
 }
 
 
@@ -80,6 +87,12 @@ def refuse_unsupported(args: Any) -> None:
         _refuse("torch.compile (--compilation-config mode)", "it would find nothing to fuse")
     if args.compilation_config.cudagraph_mode in (CUDAGraphMode.PIECEWISE, CUDAGraphMode.FULL):
         _refuse(f"--compilation-config cudagraph_mode {args.compilation_config.cudagraph_mode.name}", _OWN_GRAPHS)
+    if args.attention_config.hisparse_config:
+        _refuse("--attention-config hisparse_config", "--strata-kv-resident pages KV to RAM")
+    if envs.VLLM_USE_RUST_FRONTEND:
+        _refuse("VLLM_USE_RUST_FRONTEND", "that server runs no plugins")
+    if envs.VLLM_BATCH_INVARIANT:
+        _refuse("VLLM_BATCH_INVARIANT", "the batch and the cache decide which kernel computes an expert")
     _refuse_draft_models(args)
 
 

@@ -191,9 +191,11 @@ def test_drafting_follows_the_model_the_card_and_the_flags(start, full_size, giv
     assert Launch.of(args).model.has_draft == ("strata_mtp" in expected)
 
 
-def test_a_long_window_gets_blocks_that_hold_sparse_attentions_ring(start):
+def test_replayed_states_are_refused_with_drafts(start):
     model = str(tiny_drafted("qwen4exp").folder)
-    assert [start(model=model, strata_draft_tokens=count).block_size for count in "457"] == [None, 48, 48]
+    with pytest.raises(SystemExit, match="--use-replayssm does not work with Strata's drafts"):
+        start(model=model, use_replayssm=True)
+    assert start(model=model, use_replayssm=True, strata_mtp="off").speculative_config is None
 
 
 def test_a_card_with_room_for_the_model_alone_starts_without_the_draft(start, full_size):

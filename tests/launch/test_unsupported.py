@@ -50,6 +50,11 @@ def test_what_works_is_let_through(parse, line):
         "--distributed-executor-backend ray",
         "--enable-lora",
         "--lora-modules name=folder",
+        "--enable-tower-connector-lora",
+        "--enable-prefill-hold",
+        "--release-weight-page-cache",
+        "--model-share-config {}",
+        """--attention-config '{"hisparse_config": {"auto_total_host_mem_gib": 8}}'""",
         "--enable-sleep-mode",
         "--cpu-offload-gb 4",
         "--offload-backend prefetch",
@@ -66,3 +71,11 @@ def test_what_works_is_let_through(parse, line):
 def test_the_rest_is_refused_by_name(parse, line):
     with pytest.raises(StrataError, match=f"{line.split()[0]}[ )].*with Strata"):
         refuse_unsupported(parse(line))
+
+
+@pytest.mark.parametrize("name", ["VLLM_BATCH_INVARIANT", "VLLM_USE_RUST_FRONTEND"])
+def test_a_variable_that_cannot_work_is_refused_by_name(parse, monkeypatch, name):
+    args = parse("")
+    monkeypatch.setenv(name, "1")
+    with pytest.raises(StrataError, match=f"{name} does not work"):
+        refuse_unsupported(args)

@@ -37,11 +37,8 @@ def test_sizes_that_fail_run_without_a_graph_and_the_others_keep_theirs(failing,
         breakable_cg_runner=SimpleNamespace(entries=entries), _decode_descs={}, _lora_dispatch_map={},
         _candidates={(desc.num_tokens, 0): [desc] for desc in PIECES + WHOLE},
     )  # fmt: skip
-    vars(manager).update(
-        dict.fromkeys(
-            ("device", "pool", "vllm_config", "ubatch_runner", "_max_full_descs_to_capture", "_capture_mem_samples")
-        )
-    )
+    unused = ("device", "pool", "vllm_config", "compilation_config", "max_num_reqs", "ubatch_runner")
+    vars(manager).update(dict.fromkeys((*unused, "_max_full_descs_to_capture", "_capture_mem_samples")))
 
     def create_forward(desc):
         def forward(mode):

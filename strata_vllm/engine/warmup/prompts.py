@@ -1,10 +1,12 @@
 """Made-up prompts that find every kernel a request can need, and measure the memory that a token takes."""
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheGroup, is_mamba_prefill_checkpoint_valid
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
@@ -30,6 +32,7 @@ class _Piece(NamedTuple):
     logprobs: int | None = None
     num_drafts: int = 0  # among its tokens
     is_repeat: bool = False
+    saves_state: bool = False  # at its last block's end, for the prefix cache
 
 
 def longest_affordable(memory: VramManager) -> int:
@@ -42,7 +45,8 @@ def measure(stock: Stock, steps: ElasticSteps, longest: int) -> None:
     driver.release_torch_cache()
     at_rest, prefetch_bytes = driver.torch_bytes(), steps.card.experts.cache.prefetch_layout.num_bytes
     context = stock.config.model_config.max_model_len - 1
-    num_tokens, held = run(stock, steps, [_Piece(min(context, longest - at)) for at in range(0, longest, context)])
+    pieces = [_Piece(min(context, longest - at), saves_state=True) for at in range(0, longest, context)]
+    num_tokens, held = run(stock, steps, pieces)
     if num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
         per_token = max(1, held - at_rest - prefetch_bytes) * 11 // 10 // num_tokens + 1
         memory.prompt_cost = PromptCost(prefetch_bytes + CONTEXT_BYTES, per_token)
@@ -64,7 +68,7 @@ def every_shape(runtime: Runtime, longest: int) -> list[list[_Piece]]:
     if method.is_in_use(config.speculative_config):
         short, long = (_Piece(1 + n, context=40, num_drafts=n) for n in (1, config.num_speculative_tokens))
         leaders += [[short], [long], [short, short], [short, decode], [short, _Piece(1)]]
-    past_a_block = _Piece(max(1, min(config.cache_config.block_size + 17, longest - num_requests)))  # saves its state
+    past_a_block = _Piece(max(1, min(config.cache_config.block_size + 17, longest - num_requests)), saves_state=True)
     return [
         *([_Piece(size)] for size in sizes),
         *([*leading, _Piece(sizes[4])] for leading in leaders),
@@ -82,12 +86,17 @@ def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> tuple[int, i
     """Run those of the pieces that fit. Returns their tokens, and what torch held afterwards, which is its peak."""
     runner, step, block_ids = stock.runner, SchedulerOutput.make_empty(), itertools.count(1)
     count_blocks, groups = _warmup_block_counter(runner), runner.kv_cache_config.kv_cache_groups
+    checkpoints: dict[int, dict[str, tuple[int, int]]] = {}
     for number, piece in enumerate(pieces[: runner.max_num_reqs]):
         length = piece.context + piece.num_tokens
         blocks = tuple(list(itertools.islice(block_ids, count_blocks(length, group))) for group in groups)
-        if max(itertools.chain(*blocks)) >= runner.kv_cache_config.num_blocks or length >= runner.max_model_len:
+        saved = {group: (offset, next(block_ids)) for group, offset in _saved_offsets(piece, groups).items()}
+        last_block = max(itertools.chain(*blocks, (block for _, block in saved.values())))
+        if last_block >= runner.kv_cache_config.num_blocks or length >= runner.max_model_len:
             break
         name, tokens = f"strata-warm-up-{number}", [0] * length  # one token needs few experts
+        for group, place in saved.items():
+            checkpoints.setdefault(group, {})[name] = place
         if piece.num_drafts:
             tokens, step.scheduled_spec_decode_tokens[name] = tokens[: piece.context], [0] * piece.num_drafts
         sampling = SamplingParams(temperature=0, logprobs=piece.logprobs, prompt_logprobs=piece.logprobs)
@@ -101,6 +110,7 @@ def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> tuple[int, i
     step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
     if not step.total_num_scheduled_tokens:
         return 0, 0
+    step.mamba_prefill_checkpoints = checkpoints or None
     step.num_spec_tokens_to_schedule = stock.config.num_scheduled_spec_tokens
     # The last step's blocks keep their pages where this one has the same, since moving pages is slow.
     kv, driver = steps.kv, steps.card.driver
@@ -116,3 +126,14 @@ def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> tuple[int, i
     ending.finished_req_ids = set(step.num_scheduled_tokens)
     steps.execute(ending)
     return step.total_num_scheduled_tokens, held
+
+
+def _saved_offsets(piece: _Piece, groups: Sequence[KVCacheGroup]) -> dict[int, int]:
+    """By group of recurrent layers, after how many of the piece's tokens vLLM's scheduler would have a state saved."""
+    offsets, start, end = {}, piece.context, piece.context + piece.num_tokens
+    for number, group in enumerate(groups if piece.saves_state else ()):
+        alignment = getattr(group.manager_config.params, "prefill_checkpoint_alignment", None)
+        place = (end - 1) // group.block_size * group.block_size
+        if is_mamba_prefill_checkpoint_valid(start, end, place, group.block_size, alignment):
+            offsets[number] = place - start
+    return offsets
