@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
+from benchmarks.kernels import int8
 from strata_kernels.cache.fetch import fetch
 from strata_kernels.cache.lookup import Mode
 from strata_kernels.experts import grouping
@@ -161,6 +162,8 @@ def main() -> None:
         print(f"experts {gate} and {down}: {', '.join(f'{n} tokens {s * 1e6:.0f} us' for n, s in seconds.items())}")
         share = distinct * shape.num_bytes / seconds[WINDOW_TOKENS] / memory
         print(f"  a window at {share:.0%} of memory; prefill at {stock / seconds[PREFILL_TOKENS]:.0%} of vLLM's speed")
+    for case in (*int8.SWEPT, *int8.OTHERS):
+        int8.report(case)
     cache = make_cache(shape, num_slots=TOP_K)[2]
     none, one, eight = (time_misses(cache, num_misses) for num_misses in (0, 1, 8))
     share = 8 * shape.num_bytes / eight / link

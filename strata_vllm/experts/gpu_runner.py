@@ -1,5 +1,6 @@
 """A layer of routed experts on the GPU, in the way that suits the size of the step."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +9,12 @@ from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture
 
 from strata_kernels.cache.fetch import fetch
 from strata_kernels.cache.lookup import Counter, Mode
-from strata_kernels.experts.compute import ExpertPass
+from strata_kernels.experts.compute import ExpertPass, ExpertShape
 from strata_kernels.experts.grouping import CPU_LANE, CpuShare, PairGroups, combine, group_pairs
 from strata_kernels.host import mailbox, stopwatch
 from strata_kernels.host.mailbox import Flag
+from strata_kernels.int8 import sizes as int8_sizes
+from strata_kernels.int8.experts import Int8Pass
 from strata_kernels.quants.decoders import grid_of
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.helper_deal import Kind
@@ -50,6 +53,7 @@ class GpuExperts:
         self.stopwatches = torch.zeros(len(LANES), 2, dtype=torch.int64, device=driver.device)
         self.is_warming_up = False  # results are then of no use
         self.is_patient = False  # the host then waits for the CPU lane too, in the card's place
+        self.int8: defaultdict[ExpertShape, set[int]] = defaultdict(set)  # long prompts' sizes at which that is faster
         self._link_wait, self._cpu_wait, self._disk_wait = self.stopwatches
         self._driver, self._routers = driver, routers
         self._from_disk = cache.store.handle is not None
@@ -87,8 +91,8 @@ class GpuExperts:
         if self._from_disk:
             self.helpers.forget_experts()
 
-    def _work(self, layer: int, routed: Routed) -> ExpertPass:
-        return ExpertPass(self.cache.layers[layer].shape, *routed[:2], self.cache.lookups[layer].placement.addresses)
+    def _work(self, layer: int, routed: Routed, kind: type[ExpertPass] = ExpertPass) -> ExpertPass:
+        return kind(self.cache.layers[layer].shape, *routed[:2], self.cache.lookups[layer].placement.addresses)
 
     def _decode_in_turns(self, layer: int, routed: Routed) -> torch.Tensor:
         """As many tokens at a time as the ring has room for, if all their experts were to miss."""
@@ -231,7 +235,9 @@ class GpuExperts:
             self._held_back = np.zeros_like(late)
         for part in range(NUM_PARTS):
             streaming.send(layer, part, late)
-        work = self._work(layer, (x, share.ids if share else ids, routed[2]))
+        size = int8_sizes.class_of(ids.numel() // host.num_experts, int8_sizes.PAIRS_PER_EXPERT)
+        is_int8 = size in self.int8[host.shape]
+        work = self._work(layer, (x, share.ids if share else ids, routed[2]), Int8Pass if is_int8 else ExpertPass)
         self.cache.lookups[layer].place(work.ids, Mode.LONG_PROMPT, streaming.hold_buffer())
         groups = group_pairs(work.ids, host.num_experts, pairs_per_tile=128)
         for part in range(NUM_PARTS):

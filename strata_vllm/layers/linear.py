@@ -1,5 +1,6 @@
 """Dense layers. Those that the file has quantized stay so."""
 
+from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
 
 from strata_kernels import reference
+from strata_kernels.int8 import dense as int8_dense
+from strata_kernels.int8 import sizes
 from strata_kernels.matmul import dense
 from strata_kernels.quants.decoders import grid_of
 from strata_vllm.formats.gguf.weights import Weight
@@ -43,6 +46,7 @@ class PackedLinearMethod(LinearMethodBase):
         self.sources = sources
         self._device, self._padding = device, padding
         self.parts: list[tuple[torch.Tensor, dense.PackedMatrix]] = []
+        self.int8: defaultdict[dense.PackedMatrix, set[int]] = defaultdict(set)  # sizes at which that is faster
         self._input_order: torch.Tensor | None = None
 
     def create_weights(self, layer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -72,8 +76,10 @@ class PackedLinearMethod(LinearMethodBase):
             ).to(x.dtype)
         widths = [matrix.num_rows for _, matrix in self.parts]
         out = x.new_empty(len(x), sum(widths) + self._padding)
+        size = sizes.class_of(len(x), sizes.DENSE_TOKENS)
         for (_, matrix), columns in zip(self.parts, out.split([*widths, self._padding], dim=1), strict=False):
-            dense.linear(matrix, x, columns)
+            is_int8 = size is not None and size in self.int8[matrix] and int8_dense.can_fill(columns)
+            (int8_dense.linear if is_int8 else dense.linear)(matrix, x, columns)
         return out if bias is None else out.add_(bias)
 
 

@@ -9,6 +9,7 @@ import pytest
 import triton
 
 from benchmarks.harness.server import ROOT
+from strata_kernels.int8 import product
 from strata_kernels.quants import types as quant_types
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 120: 99}  # the most for one block, from CUDA's programming guide
@@ -59,6 +60,19 @@ def test_experts_with_biases_and_clamps_compile_and_fit(capability):
 
     assert kernels and all(kernel["shared"] <= SHARED_KIB[capability] * 1024 for kernel in kernels)
     assert triton.__version__.startswith("3.6") or not any(kernel["stack"] for kernel in kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "name"), [(86, "IQ2_S"), (89, "Q4_K"), (120, "Q6_K")])
+def test_int8_kernels_compile_and_two_programs_fit_an_sm(capability, name):
+    covered = [name for name, qtype in quant_types.BY_NAME.items() if product.covers(qtype)]
+    names = covered if os.environ.get("STRATA_COMPILE_ALL") else [name]
+
+    kernels = [kernel for kernel in compile_for(capability, ["INT8", *names]) if kernel["kernel"].endswith("int8")]
+
+    assert len(kernels) == 3 * len(names)
+    assert [kernel for kernel in kernels if kernel["shared"] > 48 * 1024] == []
+    assert triton.__version__.startswith("3.6") or [kernel for kernel in kernels if kernel["stack"] > 96] == []
 
 
 def test_a_helpers_kernels_compile_and_fit_on_turing():

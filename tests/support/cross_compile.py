@@ -30,6 +30,8 @@ from strata_kernels.helper.tables import HelperLayer
 from strata_kernels.host import mailbox, prompt_rows, stopwatch
 from strata_kernels.host.row_reader import RowReader
 from strata_kernels.host.row_requests import RowRequests
+from strata_kernels.int8 import dense as int8_dense
+from strata_kernels.int8.experts import Int8Pass
 from strata_kernels.kv.cells import CellCache
 from strata_kernels.matmul import dense
 from strata_kernels.matmul.hyper_connection import Projections, mix_streams
@@ -85,6 +87,13 @@ def launch_expert_kernels(shape, dtype):
     work.run_window(groups, groups.listed)
     for pairs_per_tile in (32, 128):
         work.run_range(groups._replace(pairs_per_tile=pairs_per_tile), range(EXPERTS))
+
+
+def launch_int8_kernels(qtype, dtype):
+    x, ids = torch.empty(4, HIDDEN, dtype=dtype), torch.empty(4, TOP_K, dtype=torch.int32)
+    int8_dense.linear(dense.PackedMatrix(0, qtype, HIDDEN, HIDDEN), x, torch.empty_like(x))
+    work = Int8Pass(shape_of(qtype), x, ids, lookup.Placement.empty(EXPERTS, x.device).addresses)
+    work.run_range(grouping.PairGroups.empty(ids, EXPERTS, 128), range(EXPERTS))
 
 
 def launch_untyped_kernels(dtype):
@@ -212,6 +221,10 @@ def main():
     if sys.argv[2:] == ["BIASED"]:  # gpt-oss's
         shape = ExpertShape(2880, 2880, *[quant_types.MXFP4] * 3, False, True, Activation(0, 7.0, 1.702, 1.0))
         launch_expert_kernels(shape, torch.bfloat16)
+        return
+    if sys.argv[2:3] == ["INT8"]:
+        for label in sys.argv[3:]:
+            launch_int8_kernels(quant_types.BY_NAME[label], torch.bfloat16)
         return
     launch_untyped_kernels(torch.bfloat16)
     for label in sys.argv[2:]:

@@ -36,6 +36,7 @@ class Format(NamedTuple):
     middle: int = 0  # of the codes, for a type with offsets
     grid_bytes: int = 0
     is_fp8: bool = False
+    has_half_scales: bool = False  # one for 16 weights, not for 32 or more
 
 
 _CODES: dict[str, dict[str, Any]] = {
@@ -47,18 +48,18 @@ _CODES: dict[str, dict[str, Any]] = {
     "Q8_0": {"zero": 128, "full_bytes": True},
     "IQ4_NL": {"zero": 128, "full_bytes": True},
     "MXFP4": {"zero": 12},
-    **{name: {"zero": float_blocks.FP4_ZERO.value} for name in ("NVFP4", "SCALED_NVFP4")},
-    "Q2_K": {"middle": 2, "strided": True},
-    "Q3_K": {"zero": 4, "strided": True},
+    **{name: {"zero": float_blocks.FP4_ZERO.value, "has_half_scales": True} for name in ("NVFP4", "SCALED_NVFP4")},
+    "Q2_K": {"middle": 2, "strided": True, "has_half_scales": True},
+    "Q3_K": {"zero": 4, "strided": True, "has_half_scales": True},
     "Q4_K": {"middle": 8},
     "Q5_K": {"middle": 16},
-    "Q6_K": {"zero": 32, "strided": True},
+    "Q6_K": {"zero": 32, "strided": True, "has_half_scales": True},
     "IQ4_XS": {"zero": 128, "full_bytes": True},
     "IQ1_S": {"zero": 9},
-    "IQ1_M": {"zero": 9},
+    "IQ1_M": {"zero": 9, "has_half_scales": True},
     "IQ2_XXS": {"zero": 64, "has_signs": True},
-    "IQ2_XS": {"zero": 64, "has_signs": True},
-    "IQ2_S": {"zero": 64, "has_signs": True},
+    "IQ2_XS": {"zero": 64, "has_signs": True, "has_half_scales": True},
+    "IQ2_S": {"zero": 64, "has_signs": True, "has_half_scales": True},
     "IQ3_XXS": {"zero": 64, "has_signs": True},
     "IQ3_S": {"zero": 64, "has_signs": True},
 }

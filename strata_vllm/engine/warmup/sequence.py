@@ -15,7 +15,7 @@ from strata_vllm.engine.elastic_steps import ElasticSteps
 from strata_vllm.engine.runtime import Runtime, Stock
 from strata_vllm.engine.steps import Steps
 from strata_vllm.engine.summary import log_memory
-from strata_vllm.engine.warmup import lanes, prompts
+from strata_vllm.engine.warmup import int8_choice, lanes, prompts
 from strata_vllm.engine.warmup.phases import phase
 from strata_vllm.engine.warmup.rehearsal import rehearsing
 
@@ -57,12 +57,15 @@ def _warm_up_card(runtime: Runtime, steps: ElasticSteps) -> None:
 @torch.inference_mode()
 def _warm_up_prompts(runtime: Runtime, steps: ElasticSteps) -> None:
     stock, longest = runtime.stock, prompts.longest_affordable(steps.card.memory)
+    int8_cases, device = int8_choice.list_cases(runtime, steps.card), steps.card.driver.device
     with phase("Finding the kernels that requests need"), rehearsing(runtime):
         for pieces in prompts.every_shape(runtime, longest):
             prompts.run(stock, steps, pieces)
         if stock.is_cuda:
             _rehearse_stock_warm_up(stock)
+        int8_choice.rehearse(int8_cases, device)
     runtime.compilers.finish()
+    int8_choice.choose(int8_cases, device)
     with phase("Measuring a prompt's memory"):
         prompts.measure(stock, steps, longest)
 
