@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from strata_placement.errors import PlanError
 from strata_placement.options import MOST_CARDS
-from strata_placement.rig import Gpu, Host, Rig
+from strata_placement.rig import Gpu, Host, Rig, rated_link_gbps
 from strata_placement.sizes import GIB, format_size
 
-LANE_GBPS = {3: 0.75, 4: 1.625, 5: 3.25}  # what copies reach, by the generation of PCIe
 SYSTEM_GIB, USUAL_RAM, LEAST_RAM, MOST_RAM = 2, 64 * GIB, 4 * GIB, 4096 * GIB
 _GENERATIONS = {"20": ((7, 5), 3), "30": ((8, 6), 4), "40": ((8, 9), 4), "50": ((12, 0), 5)}  # capability, and PCIe
 
@@ -64,7 +63,7 @@ def find_card(text: str, most_lanes: int = 16) -> Gpu:
         raise PlanError(f"--gpu: the RTX {named[0][0]} has {' or '.join(map(str, sizes))} GB, not {match[2]}.")
     name, vram_mib, sms, clock_ghz, memory_gbps, lanes = sizes[int(match[2])] if match[2] else named[0]
     capability, generation = _GENERATIONS[name[:2]]
-    link_gbps = min(lanes, most_lanes) * LANE_GBPS[generation]
+    link_gbps = rated_link_gbps(generation, min(lanes, most_lanes))
     return Gpu(f"RTX {name}", vram_mib, capability, sms, clock_ghz, memory_gbps, link_gbps)
 
 

@@ -78,3 +78,8 @@ class Network:
 class Cluster:
     rigs: tuple[Rig, ...]  # by --node-rank
     network: Network
+
+
+def rated_link_gbps(pcie_generation: int, lanes: int) -> float:
+    """What copies reach: 26 GB/s on PCIe 4 x16."""
+    return 26 * 2.0 ** (pcie_generation - 4) * lanes / 16

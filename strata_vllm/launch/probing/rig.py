@@ -10,7 +10,7 @@ import pynvml
 
 from strata_placement.cards import choose_cards
 from strata_placement.options import GpuChoice, PlanOptions
-from strata_placement.rig import Gpu, Host, Rig
+from strata_placement.rig import Gpu, Host, Rig, rated_link_gbps
 from strata_placement.sizes import GIB, MIB
 from strata_vllm.device import cards, machine
 from strata_vllm.errors import StrataError
@@ -20,7 +20,6 @@ from strata_vllm.launch.probing.cuda import CudaError
 SERVER_RAM = GIB  # the most of this process that counts as the server's: it may be a user's own program
 USUAL_HOST_GBPS = 45.0, 3.0  # of RAM and of the disk
 USUAL_CARD = 46, 2.5, 500.0, 25.0  # SMs, their GHz, and the GB/s of its memory and its link
-PCIE_3_LANE_GBPS = 0.82  # what copies reach; each generation doubles it
 
 
 def probe_rig(disk_folder: Path) -> Rig:
@@ -116,8 +115,8 @@ def _figures(card: cards.Card, handle: object) -> tuple[int, int, int, int]:
 
 
 def _rated_link_gbps(handle: object) -> float:
-    lane = PCIE_3_LANE_GBPS * 2.0 ** (pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle) - 3)
-    return lane * pynvml.nvmlDeviceGetCurrPcieLinkWidth(handle)
+    generation = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
+    return rated_link_gbps(generation, pynvml.nvmlDeviceGetCurrPcieLinkWidth(handle))
 
 
 def _rounded(gbps: float) -> float:
