@@ -1,6 +1,6 @@
 """For `--worker-cls`: long prompts always on int8 tensor cores, or never, whichever this card is faster at."""
 
-from strata_kernels.int8 import sizes
+from strata_kernels.int8 import product, sizes
 from strata_kernels.matmul.dense import MAX_WINDOW_TOKENS
 from strata_vllm.engine.warmup import int8_choice
 from strata_vllm.engine.worker import StrataWorker
@@ -17,5 +17,5 @@ class Int8Worker(StrataWorker):
 
 class NoInt8Worker(StrataWorker):
     def init_device(self) -> None:
-        int8_choice.is_faster = lambda case, device: False
+        product.is_possible = lambda device, dtype: False
         super().init_device()

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
+from strata_kernels.int8 import product
 from strata_patches.replace import swapped
-from strata_vllm.engine.warmup import prompts
+from strata_vllm.engine.warmup import int8_choice, prompts
 from strata_vllm.engine.warmup.compilers import Compilers
 from tests.support.fault_workers import faults
 
@@ -33,6 +34,7 @@ def _junk(*args, **kwargs):
 class RehearsingWorker(QuickSimulatedWorker):
     def init_device(self):
         Compilers.rehearsing, torch.empty = _without_launches, _junk
+        product.is_possible, int8_choice.is_faster = lambda *args: True, lambda *args: False
         super().init_device()
 
     def _warm_up_shapes(self, runtime, longest):

@@ -14,4 +14,5 @@ def test_a_rehearsal_reads_no_junk_and_leaves_the_answers_right(device, tmp_path
     with serving(model.quantized, tmp_path, *flags, env={"FAULTS": str(tmp_path)}) as (_, endpoint):
         check_answers(endpoint, model.quantized_reference[:1], num_tokens=2)
 
-    assert "_continue_repeats" in (tmp_path / "rehearsed").read_text().split()  # only some replies ever launch it
+    rehearsed = set((tmp_path / "rehearsed").read_text().split())
+    assert {"_continue_repeats", "_expert_int8", "_dense_int8"} <= rehearsed  # only some requests ever launch them

@@ -8,7 +8,7 @@ from strata_kernels.cache.lookup import Placement
 from strata_kernels.experts.compute import ExpertPass
 from strata_kernels.experts.grouping import PairGroups, group_pairs
 from strata_kernels.int8 import experts as int8_experts
-from strata_kernels.int8.product import is_possible
+from strata_kernels.int8 import product
 from strata_vllm.engine.warmup.compilers import Compilers
 from strata_vllm.experts.host import HostExperts
 from strata_vllm.layers.weights import ModelWeights
@@ -41,6 +41,6 @@ def launch_each(layers: Iterable[HostExperts], top_k: int, dtype: torch.dtype, d
             work.run_decode(PairGroups.empty(ids, num_experts), placement.hits)
         for pairs_per_tile in (32, 128):
             work.run_range(group_pairs(ids, num_experts, pairs_per_tile), range(num_experts))
-        if is_possible(device, dtype) and int8_experts.covers(shape):
+        if product.is_possible(device, dtype) and int8_experts.covers(shape):
             work = int8_experts.Int8Pass(shape, x, ids, placement.addresses)
             work.run_range(group_pairs(ids, num_experts, 128), range(num_experts))
