@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-DENSE_TOKENS = (512, 2048)
-PAIRS_PER_EXPERT = (0, 64, 256)  # in a long prompt
+DENSE_TOKENS: Sequence[int] = (512, 2048)
+PAIRS_PER_EXPERT: Sequence[int] = (0, 64, 256)  # in a long prompt
 
 
 def class_of(size: int, classes: Sequence[int]) -> int | None:
