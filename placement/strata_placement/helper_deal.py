@@ -9,6 +9,7 @@ from strata_placement.deal import LEAST_GAIN, MISS_COMPUTE_SECONDS, LaneSpeeds
 
 LOOK_UP_SECONDS = 8e-6  # a helper starts before the stage's look-up, and a miss after it
 DENSE_PER_EXPERT_WORK = 2.0  # assumed: a long prompt's other work in a layer, against that of its routed experts
+LEAST_LAYER_SECONDS, FASTEST_VRAM = 100e-6, 1e12
 
 
 class Kind(IntEnum):
@@ -40,6 +41,11 @@ class HelperSpeeds:
     stage: LaneSpeeds
     toll: float  # a token and its sum over the stage's link
     stage_per_pair: float  # in a long prompt
+
+
+def idle_link_seconds(dense_bytes: np.ndarray | float) -> np.ndarray:
+    """The least that a layer's dense work leaves the link idle: for its launches, or for reading its bytes."""
+    return np.maximum(LEAST_LAYER_SECONDS, dense_bytes / FASTEST_VRAM)
 
 
 def miss_seconds(speeds: LaneSpeeds, num_experts: int) -> np.ndarray:

@@ -10,6 +10,7 @@ DEFAULT_RESERVE = 700 * MIB
 LEAST_AUTO_RAM_CACHE, MOST_AUTO_RAM_CACHE = 256 * MIB, 8 * GIB
 MOST_CARDS = 8
 AUTO_DRAFT_TOKENS, MOST_DRAFT_TOKENS = 3, 7
+OVERLAPPED_DRAFT_TOKENS = (5, 7)  # room for two windows that overlap
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ class Plan:
     cpu_threads: int
     max_num_seqs: int
     predicted: Prediction | None  # None with no GPU
+    overlaps: bool = False  # the prediction is for two windows at a time, and `draft_tokens` has room for both
     vram_only_bytes: int = 0  # of experts, that RAM has no room for and need not hold
     ram_budgets: tuple[int | None, ...] = ()  # for each stage's weights; None where they all fit
     ram_cache_bytes: int = 0  # for idle conversations

@@ -10,7 +10,7 @@ from strata_placement.cost import calibration
 from strata_placement.errors import PlanError
 from strata_placement.measurements import Measurement
 from strata_placement.model import Model
-from strata_placement.options import AUTO_DRAFT_TOKENS, WORKLOADS, PlanOptions, Workload
+from strata_placement.options import AUTO_DRAFT_TOKENS, OVERLAPPED_DRAFT_TOKENS, WORKLOADS, PlanOptions, Workload
 from strata_placement.paging import KvPaging, KvSizes
 from strata_placement.rig import Host, Network, Rig
 from strata_placement.sizes import GIB, MIB, format_size
@@ -91,6 +91,11 @@ class Problem:
         if self.model.draft is None or options.mtp == "off":
             return (0,)
         return tuple(range(0 if options.mtp == "auto" else 1, AUTO_DRAFT_TOKENS + 1))
+
+    def overlapped_counts(self, num_stages: int) -> tuple[int, ...]:
+        """Further numbers of drafts, each of which stands for two windows. Only a lone request's can overlap."""
+        is_free = self.options.draft_tokens is None and any(self.draft_counts) and not self.replica
+        return OVERLAPPED_DRAFT_TOKENS if is_free and num_stages > 1 and self.workload.num_requests == 1 else ()
 
     def options_of(self, card: Card) -> PlanOptions:
         return self.machines[card.node or 0].options

@@ -92,7 +92,8 @@ def _layout(saved: SavedPlan, problem: Problem) -> Layouts:
         helpers.append(list(itertools.islice(remaining, len(stage.helpers))))
     bounds = list(itertools.accumulate((stage.num_layers for stage in saved.stages), initial=0))
     _check_roles(problem, cards, [*itertools.chain(*helpers)])
-    if saved.draft_tokens not in problem.draft_counts or problem.options.split not in (None, tuple(bounds[1:-1])):
+    counts = (*problem.draft_counts, *problem.overlapped_counts(len(saved.stages)))
+    if saved.draft_tokens not in counts or problem.options.split not in (None, tuple(bounds[1:-1])):
         raise Outdated("it does not follow the flags.")
     pools = [sum(1 << card for card in pool) for pool in helpers]
     return Layouts(*(np.array([row]) for row in (cards, bounds, pools, [saved.draft_tokens], [saved.prefill_chunk])))

@@ -10,6 +10,8 @@ from vllm.v1.request import Request
 
 from strata_placement.acceptance import Verdict
 from strata_placement.draft_window import DraftWindow
+from strata_placement.overlap import longest_overlapped
+from strata_placement.step_costs import Window
 from strata_vllm.spec.launch import Launch
 
 
@@ -17,32 +19,43 @@ class DraftLengths:
     """vLLM indexes this by the number of requests, as it does its own table of lengths."""
 
     def __init__(self, config: VllmConfig) -> None:
-        launch = Launch.of(config)
+        launch, num_stages = Launch.of(config), config.parallel_config.pipeline_parallel_size
         self.most, self.fixed = config.num_speculative_tokens, launch.draft_tokens
         self.least_confidence = self.min_p = launch.draft_min_p
         self.is_repeating = False  # copied drafts cost next to nothing, and nearly all stand
-        self._window = DraftWindow(self.most)
+        self.may_overlap = False  # in this step
+        self.fixed_overlaps = False  # whether a fixed number does, where it may
+        self.overlaps = False  # the window that was chosen last
+        self._window, self._copies = DraftWindow(self.most), DraftWindow(self.most, are_copied=True)
         self._graph_tokens = config.compilation_config.max_cudagraph_capture_size
-        self._answers: deque[tuple[float, dict[str, int]]] = deque(maxlen=config.parallel_config.pipeline_parallel_size)
+        self._answers: deque[tuple[float, dict[str, int]]] = deque(maxlen=num_stages)
 
     def __getitem__(self, num_requests: int) -> int:
         most = min(self.most, max(0, self._graph_tokens // num_requests - 1)) if self._graph_tokens else self.most
-        if self.fixed is not None or self.is_repeating:
-            self.least_confidence = self.min_p
-            return most if self.fixed is None else min(self.fixed, most)
-        length = self._window.choose(num_requests, most)
-        self.least_confidence = max(self.min_p, self._window.least_confidence(num_requests, length))
-        return length
+        self.least_confidence, longest = self.min_p, longest_overlapped(most) * self.may_overlap
+        if self.fixed is not None:
+            window = Window(min(self.fixed, most), self.fixed_overlaps and 0 < self.fixed <= longest)
+        elif self.is_repeating:
+            window = self._copies.choose(num_requests, most, True) if longest else Window(most)
+        else:
+            window = self._window.choose(num_requests, most, self.may_overlap)
+            self.least_confidence = max(self.min_p, self._window.least_confidence(num_requests, window.length))
+        self.overlaps = window.overlaps
+        return window.length
 
-    def observe(self, step: SchedulerOutput, verdicts: Sequence[Verdict], were_copied: bool) -> None:
+    def observe(
+        self, step: SchedulerOutput, verdicts: Sequence[Verdict], were_copied: bool, has_held: bool | None = None
+    ) -> None:
         """A step's time runs from its requests' last answer, so it spans every stage, and the making of its drafts."""
         now, requests = time.monotonic(), step.num_scheduled_tokens
-        verdicts = () if were_copied else verdicts  # they say nothing of the block's drafts, or of their cost
+        if were_copied and not self.may_overlap:  # there is nothing to choose, and they say nothing of the block's
+            verdicts = ()
         if len(verdicts) < len(requests):  # or there was a prompt among them
             self._answers.clear()
         before = next((at for at, answered in reversed(self._answers) if answered.keys() == requests.keys()), None)
         if verdicts:
-            self._window.observe(verdicts, None if before is None else now - before)
+            window = self._copies if were_copied else self._window
+            window.observe(verdicts, None if before is None else now - before, has_held)
         if len(verdicts) == len(requests):
             self._answers.append((now, requests))
 

@@ -7,7 +7,7 @@ METHOD = "strata_mtp"
 
 
 class DraftMethod(MTPSpeculatorConfig):
-    speculator_class = "strata_vllm.drafting.stops.StoppingSpeculator"
+    speculator_class = "strata_vllm.drafting.guesses.GuessingSpeculator"
 
     @classmethod
     def adapt_draft_model_config(cls, spec: SpeculativeConfig) -> None:

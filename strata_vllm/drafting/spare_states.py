@@ -7,6 +7,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from strata_placement.draft_window import batch_class
+from strata_placement.overlap import chain_length
 
 MEMORY_STEPS = 32  # for which a length keeps its states: moving pages stalls the card
 
@@ -23,11 +24,12 @@ class SpareStates:
         self._verified: dict[str, int] = {}  # by request, in its last step: the next resumes from one of those states
         self._spare: list[int] = []
 
-    def after(self, step: SchedulerOutput, running: list[str]) -> tuple[list[int], list[int]]:
+    def after(self, step: SchedulerOutput, running: list[str], overlaps: bool = False) -> tuple[list[int], list[int]]:
         """The blocks that need no memory in this step, and those that needed none before but do now."""
+        length = step.num_spec_tokens_to_schedule
         recent_lengths = self._recent_lengths[batch_class(len(running))]
         if step.num_scheduled_tokens:
-            recent_lengths.append(step.num_spec_tokens_to_schedule)
+            recent_lengths.append(chain_length(length) if overlaps else length)
         before = self._verified
         self._verified = {name: before.get(name, 0) for name in running}
         self._verified |= {

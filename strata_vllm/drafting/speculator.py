@@ -102,9 +102,7 @@ class Speculator(MTPSpeculator):
             on_device = async_tensor_h2d(distances, self.device, torch.int32)
             continue_repeats(drafts, confidences, self._texts, input_batch.idx_mapping, on_device)
         self.confidences[input_batch.idx_mapping] = confidences
-        if not notes.least_confidence:
-            return drafts
-        return drafts.masked_fill((confidences < notes.least_confidence).cumsum(1) > 0, DROPPED)
+        return without_doubts(drafts, confidences, notes.least_confidence)
 
     def compute_draft_logits(self, hidden_states: torch.Tensor, spec_step_idx: int) -> torch.Tensor:
         logits = self.head(hidden_states) if self.head else super().compute_draft_logits(hidden_states, spec_step_idx)
@@ -127,3 +125,7 @@ class Speculator(MTPSpeculator):
             yield
         finally:
             self._is_silent, self.prefill_cudagraph_manager = False, usual
+
+
+def without_doubts(drafts: torch.Tensor, confidences: torch.Tensor, least: float) -> torch.Tensor:
+    return drafts.masked_fill((confidences < least).cumsum(1) > 0, DROPPED) if least else drafts

@@ -18,10 +18,14 @@ class StoppingSpeculator(Speculator):
     @torch.inference_mode()
     def propose(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         stops, drafts = self.notes.stop_tokens, super().propose(*args, **kwargs)
-        if not stops or not drafts.numel():
-            return drafts
-        is_stop = (drafts[..., None] == _on_device(stops, self.device)).any(-1)
-        return drafts.masked_fill(is_stop.cumsum(1) > 0, DROPPED)
+        return without_stops(drafts, stops)
+
+
+def without_stops(drafts: torch.Tensor, stops: frozenset[int]) -> torch.Tensor:
+    if not stops or not drafts.numel():
+        return drafts
+    is_stop = (drafts[..., None] == _on_device(stops, drafts.device)).any(-1)
+    return drafts.masked_fill(is_stop.cumsum(1) > 0, DROPPED)
 
 
 @lru_cache(maxsize=16)

@@ -74,6 +74,21 @@ class ElasticSteps(Steps):
                 self._recover()  # outside the handler, whose traceback holds the step's tensors
             return self._skip(step)
 
+    def confirm(self, step: SchedulerOutput) -> bool:
+        with self._memory.lock:
+            try:
+                return super().confirm(step)
+            except FailedUpstream:
+                self._failed_attempt = max(self._failed_attempt, self._attempt or 0)
+                return False
+
+    def guess(self) -> None:
+        with self._memory.lock:
+            try:
+                super().guess()
+            except torch.OutOfMemoryError:  # nothing but the guess is lost
+                self.forget_partial_step()
+
     def sample(self, grammar_output: Any) -> Any:
         with self._memory.lock:
             if not self.has_failed:

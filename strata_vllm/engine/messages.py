@@ -9,7 +9,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunn
 from strata_placement.acceptance import Verdict
 from strata_placement.ledger import Headroom
 from strata_vllm.conversations.messages import blocks_to_load
-from strata_vllm.conversations.turns.moves import Moves
+from strata_vllm.conversations.turns.moves import Copy, Moves
 from strata_vllm.drafting.guide import DraftNotes
 from strata_vllm.memory.kv_pages import new_blocks
 
@@ -26,6 +26,8 @@ class StepNotes:
     is_only_step: bool = False  # no other step can run beside it, on another stage
     keeps_loan: bool = False  # a prompt is waiting out the replies' turn, and moving its pages twice would cost more
     moves: Moves = field(default_factory=Moves)
+    # If the first stage may run it on a guess: the copies that save the last step's states, for each of its tokens.
+    state_saves: Sequence[Sequence[Copy]] | None = None
 
     def attach(self, step: SchedulerOutput) -> None:
         step.strata_notes = self
@@ -50,6 +52,7 @@ class StepOutput(ModelRunnerOutput):
     has_failed: bool = False  # it ran out of memory, or the card gave up waiting for the host
     verdicts: Sequence[Verdict] = ()  # one for each request that decoded
     headroom: Sequence[Headroom] = ()  # of each stage that has a card
+    has_held: bool | None = None  # the guess of this answer, if there was one
 
     @classmethod
     def of(cls, output: ModelRunnerOutput) -> "StepOutput":

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from strata_vllm.device.driver import Driver
-from strata_vllm.drafting.speculator import Speculator
+from strata_vllm.drafting.guesses import GuessingSpeculator
 from strata_vllm.engine.host_side import HostSide
 from strata_vllm.engine.warmup.compilers import Compilers
 from strata_vllm.experts.cpu_runner import CpuExperts
@@ -37,8 +37,8 @@ class Stock:
         return self.worker.model_runner
 
     @property
-    def speculator(self) -> Speculator | None:
-        return speculator if isinstance(speculator := self.runner.speculator, Speculator) else None
+    def speculator(self) -> GuessingSpeculator | None:
+        return speculator if isinstance(speculator := self.runner.speculator, GuessingSpeculator) else None
 
     @property
     def models(self) -> list[Any]:

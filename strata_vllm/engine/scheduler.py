@@ -20,6 +20,7 @@ from strata_vllm.drafting.lengths import even_out
 from strata_vllm.drafting.spare_states import SpareStates
 from strata_vllm.engine.continuing import ContinuingScheduler
 from strata_vllm.engine.messages import StepNotes, StepOutput, added_blocks
+from strata_vllm.engine.running_ahead import RunningAhead
 from strata_vllm.engine.sharing import Sharing
 from strata_vllm.engine.step_budget import StepBudget
 from strata_vllm.memory.ram_kv.shape import BlockSplit
@@ -41,9 +42,12 @@ class SyncStrataScheduler(ContinuingScheduler):
         self._failures: dict[str, int] = {}  # by request, since it last produced a token
         self.drafts: DraftGuide | None = None
         if method.is_in_use(self.vllm_config.speculative_config):
-            self.drafts = DraftGuide(self.vllm_config)
-            self.dynamic_sd_lookup = self.drafts.lengths
-            self._spare_states = SpareStates(self.kv_cache_manager, self.drafts.lengths.most)
+            self.follow(DraftGuide(self.vllm_config))
+
+    def follow(self, drafts: DraftGuide) -> None:
+        self.drafts, self.dynamic_sd_lookup = drafts, drafts.lengths
+        self._spare_states = SpareStates(self.kv_cache_manager, drafts.lengths.most)
+        self._ahead = RunningAhead(self.vllm_config, self.kv_cache_manager, drafts.lengths.most)
 
     def meet_workers(self, ask: Callable[..., list[Any]], wake: Callable[[], None]) -> None:
         """Before the first step. Each step's output then brings their headroom."""
@@ -59,7 +63,7 @@ class SyncStrataScheduler(ContinuingScheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         if self.drafts:
             even_out(self.running)
-            self.drafts.before(self.running)
+            self.drafts.before(self.running, self._ahead.is_possible and self.get_request_counts() == (1, 0))
         waiting = self._next_in_line()
         cached, has_swapped = self.prepare_for(waiting)
         if has_swapped:
@@ -72,9 +76,10 @@ class SyncStrataScheduler(ContinuingScheduler):
         kept = self.retention.kept_blocks() if has_swapped or has_trimmed else None
         notes = StepNotes(self._attempt, kept, is_only_step=is_only_step, moves=moves, keeps_loan=is_replies_turn)
         if self.drafts:
-            spare, woken = self._spare_states.after(step, [request.request_id for request in self.running])
-            drafts = self.drafts.notes(step, self.requests)
+            drafts, running = self.drafts.notes(step, self.requests), [request.request_id for request in self.running]
+            spare, woken = self._spare_states.after(step, running, drafts.makes_guess or drafts.checks_guess)
             notes = replace(notes, spare_blocks=spare, woken_blocks=woken, drafts=drafts)
+            notes = replace(notes, state_saves=self._ahead.state_saves(step, notes, self.requests))
         notes.attach(step)
         if notes.kept_blocks is not None:
             self._budget.keep_only(notes.kept_blocks)
@@ -86,7 +91,8 @@ class SyncStrataScheduler(ContinuingScheduler):
         self._sharing.note_answer()
         if isinstance(output, StepOutput):
             if self.drafts and step.num_scheduled_tokens:
-                self.drafts.lengths.observe(step, output.verdicts, step.strata_notes.drafts.checks_repeats)
+                were_copied = step.strata_notes.drafts.checks_repeats
+                self.drafts.lengths.observe(step, output.verdicts, were_copied, output.has_held)
             if output.headroom:
                 self._budget.headroom = output.headroom
             if step.strata_notes.attempt == self._attempt:

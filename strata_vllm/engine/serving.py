@@ -72,6 +72,8 @@ class Serving:
                 transfers.step_began()
             runtime.host.watch.check()
         output = steps.run(step)
+        if runtime.stage and runtime.stage.is_ahead and not steps.confirm(step):
+            output = steps.run(step)
         if transfers and step.kv_connector_metadata:
             transfers.start(step.kv_connector_metadata, steps.has_failed)
         if not num_tokens:
@@ -100,11 +102,15 @@ class Serving:
                 output = StepOutput.of(output)
                 output.headroom = [*upstream_headroom, *self._steps.headroom()]
                 output.verdicts = read_verdicts(output) if read_verdicts else ()
+                output.has_held = has_held
             return self._transfers.report(output) if self._transfers else output
 
         output = self._steps.sample(grammar_output)
+        has_held = runtime.stock.speculator.has_held if runtime.stock.speculator else None
         if stage:
             stage.answer(self._steps.has_failed)
+            if stage.is_last and not self._steps.has_failed:
+                self._steps.guess()
         return PendingOutput(output, finish) if isinstance(output, AsyncModelRunnerOutput) else finish(output)
 
     def stop(self) -> None:
@@ -118,6 +124,8 @@ class Serving:
     def _samples(self) -> Iterator[Sample]:
         if self._verdicts:
             yield from self._verdicts.samples()
+        if self._runtime.stage:
+            yield from self._runtime.stage.samples()
         if self._guard:
             yield metrics.RAM_SHED.sample(self._guard.ram.shed_bytes)
         is_first_stage = self._runtime.stock.worker.rank == 0

@@ -6,7 +6,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 from strata_placement.ledger import Headroom
 from strata_vllm.conversations.turns.mover import Mover
-from strata_vllm.conversations.turns.moves import Moves
+from strata_vllm.conversations.turns.moves import Copy, Moves
 from strata_vllm.conversations.turns.ram_slots import take_slots
 from strata_vllm.conversations.worker_side import open_transfers
 from strata_vllm.engine.build import PINNED_MARGIN
@@ -41,8 +41,9 @@ class Steps:
         """Takes in what the other stages have said. Returns an attempt that turns out to have failed, if any."""
         if not (stage := self._runtime.stage):
             return None
-        notes = StepNotes.of(step)
-        return stage.begin(step, notes.attempt if notes else 0, bool(notes and notes.is_only_step))
+        notes = StepNotes.of(step) or StepNotes(0, None)
+        overlap = notes.drafts.checks_guess, notes.state_saves is not None
+        return stage.begin(step, notes.attempt, notes.is_only_step, *overlap)
 
     def run(self, step: SchedulerOutput) -> Any:
         self._moves = notes.moves if (notes := StepNotes.of(step)) else Moves()
@@ -53,12 +54,32 @@ class Steps:
         self.mover.before_step(self._moves)
         if self.ram_kv:
             self.ram_kv.before_step(step)
+        if notes and notes.state_saves and self._runtime.stage and self._runtime.stage.is_ahead:
+            self.mover.copy([copy for of_token in notes.state_saves for copy in of_token])
         return self._stock.execute(step)
+
+    def confirm(self, step: SchedulerOutput) -> bool:
+        """After a run on a guess. Waits for the real answer. Returns whether the run stands, or else undoes it."""
+        stage, notes = self._runtime.stage, StepNotes.of(step)
+        assert stage and notes and notes.state_saves is not None
+        saves = notes.state_saves
+
+        def restore(num_sampled: int) -> None:
+            """The first token's blocks also have the convolutions' inputs, for the whole window."""
+            wanted = (copy for token in {0, num_sampled - 1} for copy in saves[token])
+            self.mover.copy([Copy(group, saved, block) for group, block, saved in wanted])
+
+        return stage.confirm(None if self.has_failed else restore)
 
     def sample(self, grammar_output: Any) -> Any:
         output = self._stock.sample(grammar_output)
         self.mover.after_step(self._moves)
         return output
+
+    def guess(self) -> None:
+        """On the last stage, once its answer has left."""
+        if speculator := self._stock.speculator:
+            speculator.finish_guess()
 
     def size_ram_cache(self, num_slots: int) -> None:
         """What it held is lost."""

@@ -71,7 +71,7 @@ class StrataWorker(StockWorker):
     def load_model(self, **kwargs: Any) -> None:
         stock = Stock(self, partial(super().load_model, **kwargs), super().execute_model, super().sample_tokens)
         if len(self._launch.stages) > 1:  # with none, vLLM would make its own, and wait there for every stage's load
-            self._pp_transport = HiddenStates(None, lambda: None)
+            self._pp_transport = HiddenStates(None, lambda: None, lambda: None)
         self.runtime = build(self._launch, self._checkpoint, stock, self._gauges, self.open_driver)
         if self.runtime.stage:
             self._pp_transport = self.runtime.stage.hidden_states

@@ -50,6 +50,7 @@ ALL = (
     DRAFTS := Metric("strata_draft_tokens_total", "counter", "Drafts, by their place in the window and their fate."),
     COPIED_DRAFTS := Metric("strata_draft_copied_tokens_total", "counter", "Drafts from a repeat, by their fate."),
     STEP_TOKENS := Metric("strata_draft_step_tokens_total", "counter", "Tokens that those decode steps gave."),
+    OVERLAPS := Metric("strata_overlapped_windows_total", "counter", "Windows run on a guess, by their fate."),
     HITS := Metric("strata_prompt_cache_hits_total", "counter", "Prompts that began cached, by the slowest tier used."),
     HIT_TOKENS := Metric("strata_prompt_cache_tokens_total", "counter", "The tokens that those prompts found cached."),
     PARKED := Metric("strata_ram_cache_bytes", "gauge", "RAM for idle conversations, used and free."),

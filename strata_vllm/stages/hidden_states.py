@@ -20,7 +20,7 @@ from strata_vllm.stages.network import Inbound, Outbound
 
 
 class FailedUpstream(Exception):
-    """This step has failed on an earlier stage."""
+    """This step has failed on an earlier stage, or the one before it on any."""
 
 
 class HiddenStates(PPTransport):
@@ -29,12 +29,14 @@ class HiddenStates(PPTransport):
     inbound: Inbound | None = None
     outbound: Outbound | None = None
 
-    def __init__(self, inputs: IntermediateTensors | None, on_arrival: Callable[[], None]) -> None:
+    def __init__(
+        self, inputs: IntermediateTensors | None, before_wait: Callable[[], None], on_arrival: Callable[[], None]
+    ) -> None:
         """`inputs` is the runner's own buffer, which its graphs read."""
         self.inputs: dict[str, torch.Tensor] = dict(inputs.tensors) if inputs else {}
         self.rows = intermediate_tensor_specs(inputs, sequence_parallel=frozenset())
         self.next_rows: dict[str, IntermediateTensorSpec] = {}  # what the next stage expects
-        self._on_arrival = on_arrival
+        self._before_wait, self._on_arrival = before_wait, on_arrival
         self._num_tokens = 0
         self._arrived: Note | None = None
         self._outputs: list[torch.Tensor] = []
@@ -54,6 +56,7 @@ class HiddenStates(PPTransport):
     def end(self, has_failed: bool, headroom: Sequence[Headroom], check: Callable[[], None]) -> Sequence[Headroom]:
         """Pass the step on, once `check` has found no fault in it. Returns the earlier stages' headroom."""
         if self.inbound and not self._arrived:
+            self._before_wait()
             self._arrived = self.inbound.wait()
             self.inbound.take()
         upstream = self._arrived.headroom if self._arrived else ()
@@ -73,6 +76,7 @@ class HiddenStates(PPTransport):
             for tensor in rows:
                 tensor.zero_()
             return
+        self._before_wait()
         note = self._arrived = self.inbound.wait()
         if note.has_failed:
             self.inbound.take()

@@ -10,7 +10,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from strata_kernels.host.cpu_team import CpuTeam
 from strata_placement.ledger import Headroom
 from strata_vllm.device.host_memory import HostMemory
+from strata_vllm.spec import metrics
 from strata_vllm.spec.launch import Assignment
+from strata_vllm.spec.metrics import Sample
 from strata_vllm.stages import peers
 from strata_vllm.stages.channel import Address, Receiver, Sender, room_for
 from strata_vllm.stages.hidden_states import HiddenStates
@@ -19,7 +21,10 @@ from strata_vllm.stages.samples import Samples
 
 
 class Stage:
-    """A step with tokens puts exactly one message on every channel, even if it fails. That keeps the stages in step."""
+    """A step with tokens puts exactly one message on every channel, even if it fails. That keeps the stages in step.
+
+    One whose answer has been guessed puts the guess before that answer, on the channel to the first stage.
+    """
 
     def __init__(
         self,
@@ -33,8 +38,8 @@ class Stage:
         self.name = assignments[rank].describe(rank)
         self.is_last = rank == len(assignments) - 1
         self.upstream_headroom: Sequence[Headroom] = ()  # of the stages before this one, as of the last step
-        self.hidden_states = HiddenStates(runner.intermediate_tensors, self._take_cores)
-        self._samples = Samples(runner.max_num_reqs, runner.num_speculative_steps, runner.device, len(assignments))
+        self.hidden_states = HiddenStates(runner.intermediate_tensors, self._send_guess, self._take_cores)
+        self._samples = Samples(runner, len(assignments))
         self._samples.relay_positions = runner.pp_handler.relay_positions
         runner.pp_handler = self._samples
         self._names = [each.describe(index) for index, each in enumerate(assignments)]
@@ -43,6 +48,8 @@ class Stage:
         self._shared_threads, self._is_only_step = assignments[rank].shared_cpu_threads, False
         self._ends: list[Inbound | Outbound] = []
         self._wake_lane = wake_lane
+        self._owes_guess = self._is_overlapped = False
+        self._overlaps = dict.fromkeys(("kept", "discarded"), 0)
         self._take_cores()
 
     @property
@@ -50,11 +57,20 @@ class Stage:
         """For another stage."""
         return any(end.is_waiting for end in self._ends)
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it runs this step on a guess, which it must then `confirm`."""
+        return self._samples.is_ahead
+
+    def samples(self) -> Iterator[Sample]:
+        for outcome, count in self._overlaps.items() if self._rank == 0 else ():
+            yield metrics.OVERLAPS.sample(count, outcome=outcome)
+
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Compile what only an answer from the last stage would run."""
         if not self.is_last:
-            self._samples.warm_up(self._runner)
+            self._samples.warm_up()
 
     @torch.inference_mode()
     def connect(self, host: HostMemory) -> None:
@@ -74,7 +90,7 @@ class Stage:
         if rank > 0:
             hidden.inbound = receive_from(rank - 1, 1, room_for(list(hidden.inputs.values())))
         if not self.is_last:
-            samples.inbound = receive_from(len(names) - 1, len(names), samples.message.nbytes)
+            samples.inbound = receive_from(len(names) - 1, 2 * len(names), samples.answer_bytes)
         receivers = hidden.inbound, samples.inbound
         offers: list[Any] = peers.gather((*(each and each.address for each in receivers), hidden.rows))
         if self.is_last:
@@ -88,18 +104,34 @@ class Stage:
         self._allow_threads(1)
 
     @torch.inference_mode()
-    def begin(self, step: SchedulerOutput, attempt: int, is_only_step: bool) -> int | None:
+    def begin(
+        self, step: SchedulerOutput, attempt: int, is_only_step: bool, checks_guess: bool, may_run_ahead: bool
+    ) -> int | None:
         """Before every step, also one with no tokens. Returns an attempt that turns out to have failed, if any."""
         if not self._ends:  # no hand-off holds it back yet, and vLLM reuses host buffers that queued kernels read
             torch.accelerator.synchronize()
         num_tokens = step.total_num_scheduled_tokens
         requests, leaving = step.num_scheduled_tokens.keys(), step.finished_req_ids.union(step.preempted_req_ids or ())
-        failed = self._samples.begin(attempt, requests, leaving, self._runner.postprocess_sampled)
+        failed = self._samples.begin(attempt, requests, leaving, checks_guess and self._rank == 0, may_run_ahead)
         self.hidden_states.begin(num_tokens)
-        self._is_only_step = is_only_step
+        self._owes_guess = checks_guess and self.is_last
+        self._is_only_step, self._is_overlapped = is_only_step, checks_guess if self._rank else self.is_ahead
         if num_tokens and self._rank == 0:
             self._take_cores()
         return failed
+
+    @torch.inference_mode()
+    def confirm(self, restore: Callable[[int], None] | None) -> bool:
+        """Returns whether the guess held. If not, `restore` is told how many tokens the step before did give.
+
+        It is None if the run has failed. Raises FailedUpstream if the step before has.
+        """
+        has_held = self._samples.confirm(restore)
+        self._overlaps["kept" if has_held else "discarded"] += 1
+        if not has_held:
+            self._is_overlapped = False
+            self._take_cores()
+        return has_held
 
     @torch.inference_mode()
     def pass_on(self, has_failed: bool, headroom: Sequence[Headroom], check: Callable[[], None]) -> None:
@@ -124,8 +156,15 @@ class Stage:
             yield
             self._allow_threads(1)
 
+    def _send_guess(self) -> None:
+        """As late as can be, so that the card makes it while the host prepares the step."""
+        if self._owes_guess:
+            self._owes_guess, chain = False, self._runner.speculator.read_guess()
+            self._samples.send_guess(chain)
+            self._is_overlapped = bool(chain)
+
     def _take_cores(self) -> None:
-        self._allow_threads(None if self._is_only_step else self._shared_threads)
+        self._allow_threads(None if self._is_only_step and not self._is_overlapped else self._shared_threads)
         if self._wake_lane:
             self._wake_lane()
 

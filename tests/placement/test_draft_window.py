@@ -30,7 +30,7 @@ class Engine:
         """Returns the rate that the lengths chosen are worth, with luck left out, as a share of the best fixed one."""
         tokens = seconds = 0.0
         for step in range(num_steps):
-            self.in_flight.append(self.window.choose(self.num_requests, MOST))
+            self.in_flight.append(self.window.choose(self.num_requests, MOST).length)
             length = self.in_flight.popleft()
             self.lengths[length] += 1
             self.mood = 0.9 * self.mood + self.random.gauss(0, 0.04)
@@ -72,7 +72,7 @@ def test_drafting_stops_when_it_does_not_pay_and_returns_when_it_does():
 def test_no_length_passes_what_has_a_graph():
     engine = Engine(0, slope=0.05)
     engine.run(200, 0.95)
-    assert {engine.window.choose(1, most=2) for _ in range(50)} == {2}
+    assert {engine.window.choose(1, most=2).length for _ in range(50)} == {2}
 
 
 def test_drafts_of_a_confidence_that_is_seldom_accepted_are_dropped_but_still_sampled():
@@ -82,7 +82,7 @@ def test_drafts_of_a_confidence_that_is_seldom_accepted_are_dropped_but_still_sa
         confidence = generator.choice([0.05, 0.15, 0.35, 0.95])
         window.observe([Verdict(1, (confidence,), generator.random() < (0.02 if confidence < 0.2 else 0.9))], None)
 
-    bars = Counter(window.least_confidence(1, window.choose(1, 1)) for _ in range(16))
+    bars = Counter(window.least_confidence(1, window.choose(1, 1).length) for _ in range(16))
 
     assert bars == {0.2: 14, 0.0: 2}
 

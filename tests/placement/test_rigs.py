@@ -151,8 +151,11 @@ def test_a_card_swapped_or_removed_gives_a_new_plan(tmp_path):
     "rig", [named_rig("equal-pair"), *(Rig(HOST, (GPUS[name],) * 2) for name in ("RTX 3090", "RTX 5090"))]
 )
 def test_an_equal_pair_is_two_stages_and_the_last_is_no_longer(pack, rig):
-    first, last = plan_for(pack, rig).stages
+    """Or as good as: where many experts miss, a helper can tie with a stage."""
+    plan = plan_for(pack, rig, helpers="none")
+    first, last = plan.stages
     assert len(last.layers) <= len(first.layers)
+    assert plan.predicted.request_s < 1.01 * request_seconds(pack, rig)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,8 @@ def check_sound(plan, model, rig, kv_value_bytes=2):
         if plan.kv_paging and num_sparse:
             cells = max(num_sparse * plan.kv_paging.resident_tokens, plan.context)
             least = num_linear * (3 << 20) + cells * cell_bytes + num_sparse * 64 * plan.context
-        assert least <= stage.ledger.conversations <= 1.1 * least + num_linear * (30 << 20)
+        most_states = num_linear * (50 if plan.overlaps else 30) << 20
+        assert least <= stage.ledger.conversations <= 1.1 * least + most_states
         assert stage.slots <= stage.num_experts == 512 * len(layers)
         assert stage.slots * sum(layer.experts.num_bytes for layer in layers) <= stage.ledger.slots * stage.num_experts
     assert all(helper.card.gpu.capability >= (7, 5) for helper in plan.helpers)

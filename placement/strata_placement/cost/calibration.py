@@ -64,12 +64,14 @@ NEW_PICKS = 0.3  # assumed: the share of a token's picks that fall anywhere in t
 
 # Between cards. No run has had two physical ones.
 HANDOFF_SECONDS = 200e-6  # assumed: one process wakes the next, which launches its graph
+PREPARING_SECONDS = 0.5e-3  # assumed: of a later stage's step, which shows once it has no earlier stage to wait for
 NETWORK_HANDOFF_SECONDS = 200e-6  # assumed: what gloo and vLLM's queues add to the network's own latency
 HELPER_LAYER_SECONDS = 6e-6  # what each helper costs its stage; assumed, at twice the measured cost of an idle mailbox
 HELPER_LATENCY_SECONDS = 30e-6  # assumed: until a helper starts on its work
-# Against one of the stage's own. A helper sees only the stage's misses, so it is assumed to do as well as the best
-# fixed set. Published: such a set misses as often as an adaptive cache of 40% of its size.
-HELPER_SLOT_WORTH = 0.4
+# A helper's slot against one of the stage's own, by the tokens that pass during a fill. From the simulation of
+# granite in benchmarks/README.md, with misses taken to fall by a constant factor for each slot. The last is also about
+# what is published for the best fixed set, which a helper with no fills would hold.
+HELPER_SLOT_WORTH = ((1, 0.95), (4, 0.88), (16, 0.39))
 
 
 def flops_per_cycle(capability: Capability) -> float:

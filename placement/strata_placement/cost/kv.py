@@ -34,7 +34,7 @@ class Kv:
         stages, workload = self._stages, self._stages.problem.workload
         absent = max(0, 1 - paging.resident_tokens / (workload.num_tokens * workload.num_requests))
         picks = min(stages.problem.model.attended_tokens or 0, workload.num_tokens) * workload.num_requests
-        misses = picks * (1 + stages.layouts.drafts) ** calibration.WINDOW_EXPONENT * absent * calibration.NEW_PICKS
+        misses = picks * (1 + stages.window_drafts) ** calibration.WINDOW_EXPONENT * absent * calibration.NEW_PICKS
         seconds = misses * self._cell_bytes / stages.link_rate + self._num_layers * calibration.CELL_LOOKUP_SECONDS
         return seconds.sum(axis=1)
 

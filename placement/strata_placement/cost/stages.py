@@ -12,6 +12,9 @@ class Stages:
         self.is_last = np.arange(layouts.num_stages) == layouts.num_stages - 1
         self.has_draft = np.logical_and(self.is_last, layouts.drafts > 0, order="F")  # see Layouts.by_column
         self.first, self.end = layouts.bounds[:, :-1], layouts.bounds[:, 1:] + self.has_draft  # with the draft block
+        counts = self.problem.overlapped_counts(layouts.num_stages)
+        self.overlaps = layouts.drafts >= min(counts, default=np.inf)  # [rows, 1]
+        self.window_drafts = np.where(self.overlaps, layouts.drafts // 2, layouts.drafts)
         self._edges = np.concatenate([self.first, self.end[:, -1:]], axis=1)
 
         sums, cards = tables.layers, tables.cards

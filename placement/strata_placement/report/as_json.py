@@ -47,6 +47,7 @@ def _layout(plan: Plan) -> dict[str, Any]:
         "prefill_chunk": plan.prefill_chunk,
         "largest_chunk": plan.largest_chunk,
         "draft_tokens": plan.draft_tokens,
+        "overlaps": plan.overlaps,
         "cpu_threads": plan.cpu_threads,
         "longest_context": plan.longest_context,
         "experts": {

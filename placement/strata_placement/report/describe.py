@@ -33,6 +33,7 @@ def describe(forecast: Forecast) -> Plan:
         helpers=tuple(helper for index, stage in enumerate(stages) for helper in _helpers(forecast, index, stage)),
         prefill_chunk=int(forecast.memory.chunk[0, 0]),
         draft_tokens=int(layout.drafts[0, 0]),
+        overlaps=bool(forecast.stages.overlaps[0, 0]),
         ram_bytes=ram_bytes,
         disk_bytes=disk_bytes,
         vram_only_bytes=max(0, int(experts.sum()) - ram_bytes - disk_bytes),

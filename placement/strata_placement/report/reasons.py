@@ -17,6 +17,11 @@ def explain(plan: Plan, forecast: Forecast, candidates: Sequence[Candidate]) -> 
     yield from _chunk(plan, forecast)
     if problem.model.draft and not plan.draft_tokens and len(problem.draft_counts) > 1:
         yield "Drafting is off: with these cards it would not fit, or would cost more than it saves."
+    if plan.overlaps:
+        yield (
+            f"Windows of {plan.draft_tokens // 2} drafts overlap: the first stage runs the next while the last is "
+            "checked. The server does so only where it measures a gain."
+        )
     if plan.disk_bytes:
         fix = "More RAM" if problem.options.ram is None else "A larger --strata-ram"
         size = format_size(plan.disk_bytes)

@@ -32,7 +32,7 @@ def _chunks(problem: Problem, layouts: Layouts) -> Iterator[Move]:
 
 
 def _drafts(problem: Problem, layouts: Layouts) -> Iterator[Move]:
-    for count in problem.draft_counts:
+    for count in (*problem.draft_counts, *problem.overlapped_counts(layouts.num_stages)):
         yield layouts.drafts[:, 0] != count, layouts._replace(drafts=np.full_like(layouts.drafts, count))
 
 

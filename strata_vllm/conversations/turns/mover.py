@@ -48,6 +48,10 @@ class Mover:
             with torch.inference_mode():
                 self._copy(moves.to_marks)
 
+    def copy(self, copies: Sequence[Copy]) -> None:
+        with torch.inference_mode():
+            self._copy(copies)
+
     def samples(self, is_first_stage: bool) -> Iterator[Sample]:
         account = self._account
         if is_first_stage:

@@ -8,6 +8,7 @@ from vllm.logger import init_logger
 
 from strata_kernels.experts.compute import ExpertShape
 from strata_kernels.host.cpu_team import CpuTeam
+from strata_placement import helper_deal
 from strata_placement.deal import LaneSpeeds, deal_by_share, deal_by_speed
 from strata_placement.prompt_deal import PromptSpeeds
 from strata_vllm.engine.helper_cards import measure_helpers
@@ -17,13 +18,11 @@ from strata_vllm.experts.store import ExpertStore
 
 logger = init_logger(f"vllm.{__name__}")
 
-LAYER_SECONDS, FASTEST_VRAM = 100e-6, 1e12  # the link idles during a layer's dense work: its launches, or its reads
-
 
 @torch.inference_mode()
 def measure(runtime: Runtime, card: OnCard) -> None:
     team, cache = runtime.host.team, card.experts.cache
-    idle_link_seconds = max(LAYER_SECONDS, runtime.assignment.dense_bytes / len(cache.layers) / FASTEST_VRAM)
+    idle_link_seconds = float(helper_deal.idle_link_seconds(runtime.assignment.dense_bytes / len(cache.layers)))
     if team is not None:
         _deal_misses(runtime, card, team, idle_link_seconds)
     measure_helpers(card.memory.helpers, card.driver, team, runtime.stock.config.model_config.dtype, idle_link_seconds)
