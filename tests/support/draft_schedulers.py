@@ -1,7 +1,10 @@
-"""A scheduler for `--scheduler-cls` that changes the length of the window, and what is dropped, at every step."""
+"""Schedulers for `--scheduler-cls` that set the length of the window, and what is dropped."""
 
 import itertools
+import time
 
+from benchmarks.accuracy.forced_reply import ForcingScheduler
+from benchmarks.speed.draft_switch import SwitchingScheduler
 from strata_vllm.drafting import spare_states
 from strata_vllm.engine.scheduler import AsyncStrataScheduler
 
@@ -31,3 +34,15 @@ class SteadilyRestlessScheduler(AsyncStrataScheduler):
         if step.num_scheduled_tokens:
             self.window = next(self.windows)
         return step
+
+
+class ObedientScheduler(SwitchingScheduler, ForcingScheduler):
+    """A request's `vllm_xargs` set its drafts and its reply. With `"preempt_at": N`, it is preempted after N tokens."""
+
+    def schedule(self, *args, **kwargs):
+        for request in list(self.running):
+            due = (request.sampling_params.extra_args or {}).get("preempt_at")
+            if due and request.num_output_tokens >= due and not request.num_preemptions:
+                self.running.remove(request)
+                self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        return super().schedule(*args, **kwargs)

@@ -1,4 +1,7 @@
-"""Workers for `--worker-cls` of which one stage fails on request. A request is a file named FAULT-STAGE."""
+"""Workers for `--worker-cls` of which one stage fails on request. A request is a file named FAULT-STAGE.
+
+One named spare-FAULT-STAGE lets so many chances pass first.
+"""
 
 import json
 import time
@@ -49,7 +52,8 @@ class FaultyStage(Base):
             result = stock(*args)
             while (faults() / f"stall-{self.rank}").exists():
                 time.sleep(0.1)
-            if take(f"{fault(*args)}-{self.rank}"):
+            asked = f"{fault(*args)}-{self.rank}"
+            if not take(f"spare-{asked}") and take(asked):
                 raise torch.OutOfMemoryError("asked for")
             return result
 
