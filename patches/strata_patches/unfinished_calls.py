@@ -12,8 +12,8 @@ from vllm.parser.abstract_parser import DelegatingParser
 from strata_patches.replace import replace
 
 
-def apply() -> None:
-    @replace(DelegatingParser, "parse", expects=("model_output", "enable_auto_tools", "model_output_token_ids"))
+def apply(parser: type = DelegatingParser) -> None:
+    @replace(parser, "parse", expects=("model_output", "enable_auto_tools", "model_output_token_ids"))
     def parse(
         stock: Any,
         self: Any,

@@ -22,8 +22,8 @@ class _Stream:
     is_held: bool = False
 
 
-def apply() -> None:
-    @replace(DelegatingParser, "parse_delta", expects=("delta_text", "delta_token_ids", "request", "finished"))
+def apply(parser: type = DelegatingParser) -> None:
+    @replace(parser, "parse_delta", expects=("delta_text", "delta_token_ids", "request", "finished"))
     def parse_delta(
         stock: Any, self: Any, delta_text: str, delta_token_ids: list[int], request: Any, *args: Any, **kwargs: Any
     ) -> DeltaMessage | None:

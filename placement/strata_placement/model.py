@@ -20,7 +20,8 @@ class Layer:
     experts: Weights = Weights()  # all of its routed experts, if it has any
     kv_values: int = 0  # for each token
     index_bytes: int = 0  # for each token, of sparse attention's index, whatever the KV's type
-    state_bytes: int = 0  # one request's recurrent state
+    state_bytes: int = 0  # one request's recurrent state, or its sliding window of KV
+    window_values: int = 0  # for each token of a chunk, if it has such a window
 
     def token_bytes(self, kv_value_bytes: int) -> int:
         return self.kv_values * kv_value_bytes + self.index_bytes

@@ -50,7 +50,9 @@ def set_server_defaults(args: argparse.Namespace, family: Parsers) -> None:
         args.tool_call_parser or "none",
         args.reasoning_parser or "none",
     )
-    if parsers.always_reasons(template):  # `none` would only stop the parser, and thoughts would pass for the answer
+    if family.efforts:
+        args.reasoning_effort_map = dict(family.efforts) | (args.reasoning_effort_map or {})
+    elif parsers.always_reasons(template):  # `none` would only stop the parser, and thoughts would pass for the answer
         args.reasoning_effort_map = {"none": "minimal"} | (args.reasoning_effort_map or {})
 
 

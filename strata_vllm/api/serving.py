@@ -7,6 +7,7 @@ from strata_patches import (
     answer_start,
     chat_template,
     chat_tokens,
+    harmony_replies,
     inline_system,
     loose_tools,
     prompt_length,
@@ -33,3 +34,4 @@ def patch_parsers() -> None:
     unfinished_calls.apply()
     whole_tool_calls.apply()
     answer_start.apply()
+    harmony_replies.apply()

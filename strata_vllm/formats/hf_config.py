@@ -33,6 +33,7 @@ class Geometry(BaseModel):
     kv_lora_rank: Size = 0
     qk_rope_head_dim: Size = 0
     layer_types: list[str] = []
+    sliding_window: Any = None
     linear_num_value_heads: Size = 0
     linear_key_head_dim: Size = 0
     linear_value_head_dim: Size = 0
@@ -60,6 +61,11 @@ class Geometry(BaseModel):
 
     def is_linear(self, layer: int) -> bool:
         return self.layer_types[layer : layer + 1] == ["linear_attention"]
+
+    def window(self, layer: int) -> int:
+        """The last tokens that the layer attends to, or 0 for all."""
+        is_sliding = self.layer_types[layer : layer + 1] == ["sliding_attention"] and type(self.sliding_window) is int
+        return max(0, min(self.sliding_window, 1 << 31)) if is_sliding else 0
 
 
 def read_geometry(config: Config, place: object) -> Geometry:

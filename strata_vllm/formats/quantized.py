@@ -34,12 +34,13 @@ class Recipe(NamedTuple):
     tile: tuple[int, int] = USUAL_TILE  # of FP8 in blocks. The scales' shape leaves it open at a ragged edge.
 
 
-def read_recipe(outer: Config, text: Config, place: object) -> Recipe | None:
+def read_recipe(outer: Config, text: Config, place: object, is_interleaved: bool = False) -> Recipe | None:
     """None if the config states no quantization. Raises StrataError for one that Strata lacks."""
     keys = "quantization_config", "compression_config", "quantization"  # MLX writes the last
     if not (given := next((config[key] for config in (outer, text) for key in keys if config.get(key)), None)):
         return None
-    if lacking := next(_lacking(given), None):
+    is_own = is_interleaved and isinstance(given, dict) and given.get("quant_method") == "mxfp4"
+    if not is_own and (lacking := next(_lacking(given), None)):
         raise StrataError(f"{place} is quantized in a format that Strata lacks: {quote(lacking)}. {USE_ANOTHER}")
     stated = (given.get("weight_block_size"), *(weights.get("block_structure") for weights in _weights_of(given)))
     tile, *others = [each for each in stated if each] or [list(USUAL_TILE)]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from strata_kernels.host.stored import INTERLEAVINGS, PACKINGS, SCALE_DTYPES, read_stored
+from strata_kernels.host.stored import PACKINGS, PARTS, SCALE_DTYPES, read_stored
 from strata_kernels.native.structures import StoredMatrix
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN, FileTensor
@@ -62,8 +62,8 @@ def describe(tensor: FileTensor, fds: Descriptors, factor: float | None = None) 
         matrix.scale_dtype, (matrix.tile_rows, matrix.tile_columns) = SCALE_DTYPES.get(scales.dtype, 0), scaling.tile
     if scaling.is_transposed:
         matrix.packing = PACKINGS["TRANSPOSED"]
-    if scaling.parity is not None:
-        matrix.interleaving, matrix.num_bytes = INTERLEAVINGS["EVEN_ROWS"] + scaling.parity, 2 * matrix.num_bytes
+    if scaling.part != "WHOLE":
+        matrix.part, matrix.num_bytes = PARTS[scaling.part], 2 * matrix.num_bytes
     if biases := scaling.biases:
         matrix.biases_fd, matrix.biases_offset, matrix.biases_bytes = fds[biases.path], biases.offset, biases.num_bytes
         matrix.bias_dtype = SCALE_DTYPES[biases.dtype]
@@ -71,11 +71,11 @@ def describe(tensor: FileTensor, fds: Descriptors, factor: float | None = None) 
 
 
 def read_into(
-    address: int, tensor: FileTensor, fds: Descriptors, factor: float | None = None, odd_address: int = 0
+    address: int, tensor: FileTensor, fds: Descriptors, factor: float | None = None, up_address: int = 0
 ) -> None:
     """The page cache's copy is dropped."""
     try:
-        read_stored(describe(tensor, fds, factor), address, drops_cache=True, odd_address=odd_address)
+        read_stored(describe(tensor, fds, factor), address, drops_cache=True, up_address=up_address)
     except OSError as error:
         raise StrataError(
             f"Cannot read tensor {quote(tensor.name)} from {tensor.path} ({error.strerror}). The file has been cut "

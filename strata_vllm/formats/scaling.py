@@ -40,4 +40,4 @@ class Scaling(NamedTuple):
     tile: tuple[int, int] = (1, 1)  # the rows and columns that share one of them
     biases: Stored | None = None  # of an expert's matrix, one for each row
     is_transposed: bool = False  # floats, column after column
-    parity: int | None = None  # it is the even (0) or odd (1) rows of its tensor, its scales and its biases
+    part: str = "WHOLE"  # which rows of its tensor, its scales and its biases are its own, as native.h names them

@@ -20,13 +20,14 @@ _SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
 _TRITON_KV_TYPES = ("auto", "float16", "bfloat16", "fp8", "int4", "int8")  # the others have back ends of their own
 
 
-def choose_backends(args: Any) -> None:
+def choose_backends(args: Any, has_latent_attention: bool = False) -> None:
     os.environ.setdefault(_SAMPLER, "0")
     os.environ.setdefault("VLLM_USE_DEEP_GEMM", "0")
     if "gdn_prefill_backend" not in args.additional_config:
         args.gdn_prefill_backend = args.gdn_prefill_backend or "triton"
     is_usual_kv = args.kv_cache_dtype.startswith(_TRITON_KV_TYPES)
-    if is_usual_kv and not _has_chosen_attention(args):
+    # For latent attention, vLLM's own choice on gaming cards is Triton's, with FlashAttention for prompts.
+    if is_usual_kv and not (has_latent_attention or _has_chosen_attention(args)):
         args.attention_backend = AttentionBackendEnum.TRITON_ATTN
 
     needs_compilers = any(name in _chosen_names(args) for name in ("flashinfer", "cutedsl", "b12x"))

@@ -57,7 +57,7 @@ def prepare(args: Any, settings: Settings) -> ModelSpec:
         lacks_bfloat16 = any(stage.card.gpu.capability < OLDEST_WITH_BFLOAT16 for stage in plan.stages)
         if plan.nodes and lacks_bfloat16 and args.dtype == "auto":
             args.dtype = "float16"  # that card may be on another machine
-        choose_backends(args)
+        choose_backends(args, checkpoint.spec.has_latent_attention)
         _set_gpu_defaults(args, any(stage.disk_share > DISK_BOUND_SHARE for each in plans for stage in each.stages))
     else:
         _set_cpu_defaults(args, plan, checkpoint.spec)

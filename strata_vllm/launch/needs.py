@@ -31,6 +31,8 @@ def check_files(spec: ModelSpec, settings: Settings) -> None:
         _check_libggml(settings.libggml)
     elif not ggml.has_avx2() and (settings.cpu_share or not cards.visible_cards()):
         raise StrataError("This CPU lacks AVX2, which the packaged libggml needs. Name your own with --strata-libggml.")
+    if settings.disk_cache and any(layer.window_values for layer in spec.layers):
+        raise StrataError("--strata-disk-cache cannot store this model's sliding windows. Leave the flag out.")
     if settings.profile:
         read_profile(settings.profile, (len(spec.expert_layers), spec.num_experts))
     if settings.trace and (os.path.lexists(settings.trace) or not os.access(settings.trace.parent, os.W_OK)):

@@ -47,6 +47,8 @@ class SharedHead(ParallelLMHead):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if (weights := _weights_being_loaded()) and weights.is_loading_draft:
             kwargs["quant_method"] = BorrowedMethod()
+        elif weights and weights.checkpoint.gguf:  # not every model hands its head the config that keeps it packed
+            kwargs["quant_config"] = get_current_vllm_config().quant_config
         super().__init__(*args, **kwargs)
 
 

@@ -40,7 +40,7 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self._weights = weights
         self._index = -1
-        self._activation = SWIGLU
+        self._activation, self._weighs_inputs = SWIGLU, False
         self._run_starts = [0]  # with several, the layers that hold them follow the one at `_index`
         self._missing: set[tuple[int, str]] = set()
 
@@ -63,7 +63,8 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         checkpoint, is_draft = self._weights.checkpoint, self._weights.is_loading_draft
         number = -1 if is_draft else extract_layer_index(layer.layer_name)
         self._activation = checkpoint.spec.activations[number]
-        built = activation_of(layer), self.moe.has_bias, layer.apply_router_weight_on_input
+        self._weighs_inputs = layer.apply_router_weight_on_input
+        built = activation_of(layer), self.moe.has_bias, self._weighs_inputs and layer.top_k > 1
         if built != (self._activation, checkpoint.family.has_expert_biases, False) or hidden_size % 8:
             raise StrataError(
                 f"vLLM builds {layer.layer_name} with other experts ({layer.activation.value}) than Strata expects of "
@@ -74,6 +75,8 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         if checkpoint.quantized and (stored := checkpoint.quantized.experts.get((is_draft, max(number, 0)))):
             self._adopt(HostExperts.repacked(stored, self._activation))
             return  # the loader calls `load_repacked`
+        if hidden_size != intermediate_size_per_partition and checkpoint.has_stacked_rows:
+            layer.is_fused_checkpoint_transposed = False  # some classes expect that even of what transformers saves
         qtype = FLOAT_TYPES[params_dtype]
         shape = ExpertShape(
             hidden_size, intermediate_size_per_partition, qtype, qtype, qtype, activation=self._activation
@@ -109,6 +112,8 @@ class TieredExpertsMethod(FusedMoEMethodBase):
     def apply(
         self, layer: RoutedExperts, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared: Any
     ) -> torch.Tensor:
+        if self._weighs_inputs:  # each token has one expert
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         return self.run(x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous(), None)
 
     def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, shared: SharedLane | None) -> torch.Tensor:

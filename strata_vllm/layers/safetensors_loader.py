@@ -7,6 +7,7 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from strata_placement.estimates import CONTEXT_BYTES
 from strata_vllm.layers.completeness import require_loaded
 from strata_vllm.layers.file_views import find_mapping
 from strata_vllm.layers.gguf_loader import with_packed_table
@@ -23,6 +24,10 @@ class SafetensorsLoader(DefaultModelLoader):
             from strata_patches import ngram_shards
 
             ngram_shards.apply(self._locate)
+        if self._weights.checkpoint.spec.has_latent_attention:
+            from strata_patches import latent_workspace
+
+            latent_workspace.apply(CONTEXT_BYTES)
         with with_packed_table(self._weights):
             return super().create_model(vllm_config, model_config, prefix)
 

@@ -17,6 +17,7 @@ SIGMOID = 2  # as expert_gating_func numbers it. llama.cpp takes 0 for it too.
 class Glm4Moe(GgufFamily):
     architecture = "glm4moe"
     model_types = ("glm4_moe",)
+    classes = ("Glm4MoeForCausalLM",)
     parsers = Parsers(tools="glm47")
     splittings = {"glm4": Splitting(word_pattern(digits=r"\p{N}{1,3}"), prefers_whole_words=True)}
     unfollowed = {

@@ -15,6 +15,7 @@ from strata_vllm.spec.model import Parsers
 class GraniteMoe(GgufFamily):
     architecture = "granitemoe"
     model_types = ("granitemoe", "granitemoeshared", "granitemoehybrid")
+    classes = ("GraniteMoeForCausalLM", "GraniteMoeSharedForCausalLM", "GraniteMoeHybridForCausalLM")
     width_key = "intermediate_size"
     parsers = Parsers(tools="granite")
     splittings = {

@@ -6,6 +6,7 @@ from strata_vllm.spec.model import Parsers
 
 class Lfm2(Family):
     model_types = ("lfm2_moe",)
+    classes = ("Lfm2MoeForCausalLM",)
     parsers = Parsers(tools="lfm2")
 
 

@@ -19,6 +19,7 @@ DEFAULT_ATTENTION_INTERVAL = 4
 class Qwen35Moe(GgufFamily):
     architecture = "qwen35moe"
     model_types: tuple[str, ...] = ("qwen3_5_moe", "qwen3_5_moe_text")
+    classes: tuple[str, ...] = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
     parsers = Parsers(tools="qwen3_coder")
     splittings = {"qwen35": Splitting(word_pattern(r"\p{L}\p{M}"), is_nfc=True)}
     has_draft = has_offset_norms = True

@@ -13,6 +13,7 @@ from strata_vllm.models.common.scope import Scope
 class Qwen3Moe(GgufFamily):
     architecture = "qwen3moe"
     model_types = ("qwen3_moe",)
+    classes = ("Qwen3MoeForCausalLM",)
     splittings = {"qwen2": Splitting(word_pattern(), is_nfc=True)}
 
     def read_config(self, keys: Metadata, common: Config, tensors: Collection[str]) -> Config:

@@ -25,6 +25,7 @@ _TABLE_SHARD = re.compile(r"(.*\.ngram_embedding\.)shard_\d+\.weight")
 class Qwen4Exp(Qwen35Moe):
     architecture = "qwen4exp"
     model_types = ("qwen4_exp", "qwen4_exp_text")
+    classes = ("Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration")
     hyper_connection: str = "vllm.models.qwen4_exp.nvidia.hyperconnection:GatedResidual"
     published_draft = "Qwen3.8-Flash-Next", "unsloth/Qwen3.8-Flash-Next-GGUF"
 

@@ -12,6 +12,7 @@ class Parsers(NamedTuple):
 
     tools: str = ""
     reasoning: tuple[str, str] | None = None  # with the mark of a template that needs it
+    efforts: tuple[tuple[str, str], ...] = ()  # those that the model lacks, each with the nearest that it has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,4 +21,5 @@ class ModelSpec(Model):
 
     parsers: Parsers
     activations: tuple[Activation, ...]  # of each layer's experts, and last of a draft's
+    has_latent_attention: bool = False  # vLLM's, over the whole context
     sparse_attention_group: int | None = None  # the tokens that sparse attention picks at a time

@@ -19,6 +19,7 @@ from strata_vllm.models.common.safetensors_model import open_safetensors
 from tests.fuzz.headers import NUMBERS, TEXTS
 from tests.support import quantized
 from tests.support.planning import alone
+from tests.support.tiny_gpt_oss import tiny_gpt_oss
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "U8": 1, "I32": 4, "I64": 8}
@@ -42,8 +43,13 @@ def _models():
         folders = (
             quantized.write_quantized(tiny_model("qwen3moe").folder, Path(scratch, "a"), quantized.EVERY_FORM),
             quantized.write_as_nvidias(tiny_drafted("qwen4exp").folder, Path(scratch, "b")),
+            tiny_gpt_oss("mxfp4"),
         )
-        return [((each / "config.json").read_text(), read_tensors(each / "model.safetensors")) for each in folders]
+        return [((each / "config.json").read_text(), _tensors_in(each)) for each in folders]
+
+
+def _tensors_in(folder):
+    return {name: each for file in sorted(folder.glob("*.safetensors")) for name, each in read_tensors(file).items()}
 
 
 def read(data, folder):

@@ -27,7 +27,7 @@ def test_no_other_file_names_an_architecture():
 
 
 def test_every_gguf_family_has_a_tiny_model():
-    assert set(gguf_families()) == set(ARCHITECTURES)
+    assert set(gguf_families()) == {*ARCHITECTURES, "gpt-oss"}
 
 
 def test_what_the_first_release_stored_keeps_its_name(tmp_path):

@@ -163,9 +163,9 @@ def test_a_recipe_that_cannot_be_followed_is_named(config, cause, every_form, tm
 
 
 def test_another_family_is_refused(every_form, tmp_path):
-    edit_config(folder := edited(every_form, tmp_path, {}), model_type="novel_moe", auto_map={})
+    edit_config(folder := edited(every_form, tmp_path, {}), architectures=["MixtralForCausalLM"])
 
-    assert "reads quantized safetensors only of glm4_moe, granitemoe, qwen3_5_moe" in refusal(folder)
+    assert "Use the model's BF16 or FP16 safetensors" in refusal(folder)
 
 
 def nvfp4_gguf():

@@ -24,7 +24,7 @@ static int read_matrix(const struct ram *ram, struct read read) {
     int64_t entry = entry_of(layout, read.key, read.matrix), place = place_in_slot(ram, read.slot, read.key, read.matrix);
     const struct stored_matrix *stored = (const void *)layout->stored[read.key / layout->num_experts];
     char *slot = (char *)layout->slots[2 * read.slot];
-    if (stored)  // only gate and up are ever interleaved
+    if (stored)
         return strata_read_stored(stored + entry % (3 * layout->num_experts), slot + place,
                                   slot + place_in_slot(ram, read.slot, read.key, 1), layout->drops_cache);
     int64_t skew = place % BLOCK, offset = layout->offsets[entry] - skew;

@@ -56,8 +56,8 @@ int team_run(struct team *team, int num_items, int least, int most, task_fn task
 
 // stored_matrices.c
 enum packing { IN_BLOCKS = 0, NVFP4_APART = 1, MXFP4_APART = 2, FP8_APART = 3, TRANSPOSED = 4 };
-// A file may hold two matrices as one, whose rows alternate. So do its scales and its biases.
-enum interleaving { ALONE = 0, EVEN_ROWS = 1, ODD_ROWS = 2 };
+// A file may hold gate and up as one matrix, and so their scales and their biases. Only transposed ones come in halves.
+enum part { WHOLE = 0, EVEN_ROWS = 1, ODD_ROWS = 2, FIRST_HALF = 3, SECOND_HALF = 4 };
 enum { FACTOR_BYTES = 128 };  // after an expert's blocks: the float that multiplies the whole matrix, and padding
 struct stored_matrix {
     int64_t packing, num_rows, num_columns, block_weights, block_bytes;
@@ -65,12 +65,12 @@ struct stored_matrix {
     int64_t has_factor, factor_bits;
     int64_t scales_fd, scales_offset, scales_bytes;
     int64_t scale_dtype, tile_rows, tile_columns;  // of FP8, which has a scale for each tile
-    int64_t interleaving;
+    int64_t part;
     int64_t biases_fd, biases_offset, biases_bytes, bias_dtype;  // they follow the factor, as floats
 };
-// Returns 0 or an errno. The files may be open for direct reads. Reading even rows also puts the odd ones in `odd_out`,
-// so reading those does nothing.
-int strata_read_stored(const struct stored_matrix *matrix, char *out, char *odd_out, int drops_cache);
+// Returns 0 or an errno. The files may be open for direct reads. Reading such a gate also puts its up in `up_out`, so
+// reading that does nothing.
+int strata_read_stored(const struct stored_matrix *matrix, char *out, char *up_out, int drops_cache);
 
 // ram_tier.c. A key is layer * experts + expert, and a pool has the layers whose experts are of one size.
 enum holder { STAGE = 1, HELPER = 2 };

@@ -79,13 +79,13 @@ static void pack_fp8(const struct stored_matrix *matrix, const uint8_t *codes, c
     }
 }
 
-// The file has [columns][rows * step] items, of which each `step`th is this matrix's.
+// The file has [columns][the rows of gate and up, or of the whole].
 static inline void transpose(const struct stored_matrix *matrix, const uint8_t *items, int size, int step, char *out) {
-    int64_t rows = matrix->num_rows, columns = matrix->num_columns;
+    int64_t rows = matrix->num_rows, columns = matrix->num_columns, all_rows = matrix->part == WHOLE ? rows : 2 * rows;
     for (int64_t first = 0; first < columns; first += 32)
         for (int64_t row = 0; row < rows; row++)
             for (int64_t column = first; column < MIN(first + 32, columns); column++)
-                memcpy(out + (row * columns + column) * size, items + (column * rows + row) * step * size, size);
+                memcpy(out + (row * columns + column) * size, items + (column * all_rows + row * step) * size, size);
 }
 
 // Of the file's rows, it takes each `step`th from `first` on. Only MXFP4 and transposed floats come interleaved.
@@ -114,17 +114,18 @@ static void write_ending(const struct stored_matrix *matrix, const uint8_t *bias
     }
 }
 
-int strata_read_stored(const struct stored_matrix *matrix, char *out, char *odd_out, int drops_cache) {
-    if (matrix->interleaving == ODD_ROWS) return 0;
+int strata_read_stored(const struct stored_matrix *matrix, char *out, char *up_out, int drops_cache) {
+    if (matrix->part == ODD_ROWS || matrix->part == SECOND_HALF) return 0;
     struct span codes = {0}, scales = {0}, biases = {0};
     int error = read_span(&codes, matrix->fd, matrix->offset, matrix->num_bytes, drops_cache);
     if (!error && matrix->scales_bytes)
         error = read_span(&scales, matrix->scales_fd, matrix->scales_offset, matrix->scales_bytes, drops_cache);
     if (!error && matrix->biases_bytes)
         error = read_span(&biases, matrix->biases_fd, matrix->biases_offset, matrix->biases_bytes, drops_cache);
-    for (int first = 0, step = matrix->interleaving == ALONE ? 1 : 2; !error && first < step; first++) {
-        pack(matrix, codes.bytes, scales.bytes, first, step, first ? odd_out : out);
-        write_ending(matrix, biases.bytes, first, step, first ? odd_out : out);
+    for (int is_up = 0; !error && is_up <= (matrix->part != WHOLE); is_up++) {
+        int step = matrix->part == EVEN_ROWS ? 2 : 1, first = is_up * (step == 2 ? 1 : matrix->num_rows);
+        pack(matrix, codes.bytes, scales.bytes, first, step, is_up ? up_out : out);
+        write_ending(matrix, biases.bytes, first, step, is_up ? up_out : out);
     }
     free(codes.buffer), free(scales.buffer), free(biases.buffer);
     return error;

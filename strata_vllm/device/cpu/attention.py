@@ -1,5 +1,6 @@
 """Paged causal attention in plain torch. The cache is [blocks, KV heads, tokens in a block, key and value]."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,15 @@ def to_cache(values: torch.Tensor, kv_cache_dtype: str) -> torch.Tensor:
     if dtype := _EIGHT_BITS.get(kv_cache_dtype):
         return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).view(torch.uint8)
     return values
+
+
+def each_request(step: CommonAttentionMetadata, block_size: int) -> Iterator[tuple[slice, torch.Tensor, int]]:
+    """Its tokens in the step, its blocks, and its length."""
+    bounds = step.query_start_loc.tolist()
+    for request, length in enumerate(step.seq_lens[: step.num_reqs].tolist()):
+        tokens = slice(*bounds[request : request + 2])
+        if length and tokens.stop > tokens.start:
+            yield tokens, step.block_table_tensor[request, : -(-length // block_size)].long(), length
 
 
 class TorchAttentionBuilder(AttentionMetadataBuilder):
@@ -50,14 +60,10 @@ class TorchAttention(CPUAttentionBackendImpl):
         output.zero_()
         if attn_metadata is None:
             return output
-        bounds = attn_metadata.query_start_loc.tolist()
-        for request, length in enumerate(attn_metadata.seq_lens[: attn_metadata.num_reqs].tolist()):
-            tokens = slice(*bounds[request : request + 2])
-            if length and tokens.stop > tokens.start:
-                blocks = attn_metadata.block_table_tensor[request, : -(-length // kv_cache.shape[2])]
-                context = kv_cache[blocks.long()].transpose(0, 1).flatten(1, 2)[:, :length]
-                context = context.view(_EIGHT_BITS.get(self.kv_cache_dtype, context.dtype))
-                output[tokens] = self._attend(query[tokens], *context.float().chunk(2, dim=-1))
+        for tokens, blocks, length in each_request(attn_metadata, kv_cache.shape[2]):
+            context = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length]
+            context = context.view(_EIGHT_BITS.get(self.kv_cache_dtype, context.dtype)).float()
+            output[tokens] = self._attend(query[tokens], context[..., : self.head_size], context[..., self.head_size :])
         return output
 
     def _attend(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -65,10 +71,20 @@ class TorchAttention(CPUAttentionBackendImpl):
         positions = torch.arange(keys.shape[1])
         distance = positions[-len(query) :, None] - positions
         visible = (distance >= 0) & (distance < (self.sliding_window if self.sliding_window > 0 else len(positions)))
-        attended = functional.scaled_dot_product_attention(
-            query.transpose(0, 1).float()[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
-        )
-        return attended[0].transpose(0, 1)
+        queries = query.transpose(0, 1).float()
+        if self.sinks is None and not self.logits_soft_cap:
+            attended = functional.scaled_dot_product_attention(
+                queries[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
+            )
+            return attended[0].transpose(0, 1)
+        scores = queries.unflatten(0, (len(keys), -1)) @ keys[:, None].mT * self.scale
+        if cap := self.logits_soft_cap:
+            scores = cap * (scores / cap).tanh()
+        scores = scores.masked_fill(~visible, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if self.sinks is not None:  # each is a score that no value goes with
+            total = total.logaddexp(self.sinks.float().view(len(keys), -1, 1, 1))
+        return ((scores - total).exp() @ values[:, None]).flatten(0, 1).transpose(0, 1)
 
 
 class TorchAttentionBackend(CPUAttentionBackend):

@@ -30,7 +30,9 @@ class TrialPlatform(CpuPlatform):
         return False  # the engine starts afresh with Triton's interpreter, even if this process found no Triton
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:
+        if attn_selector_config.use_mla:
+            return "strata_vllm.device.cpu.latent_attention.LatentAttentionBackend"
         return "strata_vllm.device.cpu.attention.TorchAttentionBackend"
 
     @classmethod
@@ -38,7 +40,10 @@ class TrialPlatform(CpuPlatform):
         scheduler, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
         as_on_a_gpu = scheduler.async_scheduling, parallel.distributed_executor_backend
         start_method = os.environ.get(START_METHOD, "spawn")
+        cache = vllm_config.cache_config  # its own kernels for latent attention could not go on from a cache
+        continuing = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
         super().check_and_update_config(vllm_config)
+        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = continuing
         os.environ[START_METHOD] = start_method
         scheduler.async_scheduling, parallel.distributed_executor_backend = as_on_a_gpu
         vllm_config.compilation_config.custom_ops = ["none"]

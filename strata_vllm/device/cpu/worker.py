@@ -10,10 +10,11 @@ from strata_patches import (
     cpu_delta_net,
     cpu_linear,
     cpu_memory_binding,
+    cpu_state_space,
     interpreter_bf16,
     interpreter_builtins,
 )
-from strata_vllm.device.cpu import delta_net
+from strata_vllm.device.cpu import delta_net, state_space
 
 
 class PatchedCpuWorker(CPUWorker):
@@ -23,6 +24,7 @@ class PatchedCpuWorker(CPUWorker):
         interpreter_bf16.apply()
         interpreter_builtins.apply()
         cpu_delta_net.apply(delta_net.run_layer)
+        cpu_state_space.apply(state_space.convolve_next, state_space.scan, state_space.advance_next)
         super().__init__(vllm_config, *args, **kwargs)
 
     def _should_warm_up_model(self) -> bool:

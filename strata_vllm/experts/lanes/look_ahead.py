@@ -7,9 +7,9 @@ from torch.nn import functional
 
 
 def find_router(model: torch.nn.Module, experts_name: str, shape: tuple[int, int]) -> torch.Tensor | None:
-    """vLLM's models keep it beside the experts, as `gate`."""
+    """vLLM's models keep it beside the experts, as `gate` or `router`."""
     block = model.get_submodule(experts_name.rpartition(".experts")[0])
-    weight = getattr(getattr(block, "gate", None), "weight", None)
+    weight = getattr(getattr(block, "gate", getattr(block, "router", None)), "weight", None)
     return weight if weight is not None and tuple(weight.shape) == shape else None
 
 

@@ -77,7 +77,7 @@ class Checkpoint:
             return self.overrides
         given, hidden = (
             self.overrides or Overrides({}, {}),
-            dict.fromkeys(("quantization_config", "compression_config")),
+            {"quantization_config": self.family.quantization_for_vllm, "compression_config": None},
         )
         table = {"ple_embedding_dtype": None} if self.quantized.ngram_table else {}
         return Overrides(given.text | hidden | table, given.outer | hidden)
@@ -93,6 +93,11 @@ class Checkpoint:
     def is_used_in_place(self) -> bool:
         """Whether RAM holds its experts as the page cache's own copy."""
         return self.gguf is not None and not any(layer.is_repacked for layer in self.gguf.experts.values())
+
+    @cached_property
+    def has_stacked_rows(self) -> bool:
+        """Whether vLLM is given a layer's experts as one tensor. Strata reads those that it sees to be transposed."""
+        return not self.quantized and any(name.endswith(".experts.down_proj") for name in self.sizes)
 
     @property
     def files_with_draft(self) -> set[HeldPath]:

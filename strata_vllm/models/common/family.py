@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -20,12 +20,17 @@ from strata_vllm.spec.model import Parsers
 
 
 class Family:
-    """As it stands, it serves any model in safetensors that no file claims."""
+    """As it stands, it serves a model in safetensors that needs nothing of its own."""
 
     model_types: tuple[str, ...] = ()  # as in config.json
+    classes: tuple[str, ...] = ()  # vLLM's, as config.json's `architectures` names them, that are served
+    refusals: Mapping[str, str] = {}  # the cause, for each class that is not
     width_key = ""  # the config's field for the experts' width, by which their tensors are checked
     parsers = Parsers()
     has_expert_biases = False
+    interleaves_experts = False  # in its safetensors, gate's and up's rows alternate
+    good_formats = "BF16 or FP16 safetensors"  # to advise, in place of one that is refused
+    quantization_for_vllm: Config | None = None  # in place of config.json's, once Strata reads what is quantized
     has_draft = False  # whether Strata runs its MTP block
     # vLLM's classes, as module:name, for which `layers/` has quicker decode.
     gated_expert_block: str | None = None  # a softmax router, and a shared expert under a sigmoid gate
@@ -43,6 +48,11 @@ class Family:
         """What an attention layer keeps for each token besides its KV."""
         return 0
 
+    def unfollowed_fields(self, config: Config) -> Iterator[str]:
+        """Those of config.json whose values vLLM's class, or Strata, would not follow."""
+        if config.get("hidden_act") not in (None, "silu", "swish"):
+            yield "hidden_act"
+
     def lacking_tensor(self, config: Config, names: Collection[str]) -> str | None:
         """One that its safetensors need, and whose absence vLLM's loader would overlook."""
         return None
@@ -56,6 +66,7 @@ class GgufFamily(Family, ABC):
 
     architecture: str  # general.architecture
     width_key = "moe_intermediate_size"
+    good_formats = "BF16, FP8 or NVFP4 safetensors, or a GGUF quant of it"
     splittings: Mapping[str, Splitting] = {}  # by tokenizer.ggml.pre. A file of any family may name them.
     unfollowed: Rules = {}
     has_offset_norms = False  # they scale by 1 + weight, and the converter folds the 1 in

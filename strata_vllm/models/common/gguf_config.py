@@ -25,7 +25,7 @@ def read_family(metadata: Metadata) -> GgufFamily:
     if architecture not in known:
         raise OtherModel(
             f"{metadata.path} has the unsupported architecture {quote(architecture)}. "
-            f"Use a GGUF file of {', '.join(known)}, or the model's BF16 safetensors."
+            f"Use a GGUF file of {', '.join(known)}, or safetensors of a class that docs/models.md lists as served."
         )
     if any(key.startswith("prism.hadamard.") for key in metadata.values):
         raise StrataError(

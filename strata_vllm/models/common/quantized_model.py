@@ -16,6 +16,7 @@ from strata_vllm.formats.quantized import UNUSED_SCALES, Recipe, find_matrices, 
 from strata_vllm.formats.quoting import quote
 from strata_vllm.formats.safetensors import EXPERT, FLOATS, LAYER, USE_ANOTHER
 from strata_vllm.formats.scaling import Scaling, Stored
+from strata_vllm.formats.stacked_experts import take_stacked, transposed_blocks
 from strata_vllm.models.common.family import Family, GgufFamily, gguf_families
 from strata_vllm.models.common.summing import Sizes
 
@@ -60,7 +61,9 @@ def plain_name(name: str) -> str:
 def read_quantized(
     folder: Path, tensors: dict[str, Stored], recipe: Recipe | None, family: Family, config: Config
 ) -> QuantizedModel | None:
-    """None if all is floats. ModelOpt's older checkpoints state no `recipe`."""
+    """None if all is floats, in rows. ModelOpt's older checkpoints state no `recipe`."""
+    if family.interleaves_experts:
+        return _read_interleaved(folder, tensors, config, config.get(family.width_key))
     # Small integer tables, such as a hash router's, are not quantized weights.
     coded = [
         each
@@ -68,7 +71,7 @@ def read_quantized(
         if each.dtype not in (*FLOATS, "I64") and (name.endswith(("weight", "weight_packed")) or EXPERT.search(name))
     ]
     if not (coded or recipe):
-        return None
+        return _read_transposed(folder, tensors, config)
     if not isinstance(family, GgufFamily):
         known = ", ".join(sorted(each.model_types[0] for each in gguf_families().values()))
         raise StrataError(
@@ -96,6 +99,36 @@ def read_quantized(
     }
     dense = {plain_name(name): each for name, each in (floats | quantized).items()}
     return QuantizedModel(dense, quantized, experts, frozenset(used | apart), table)
+
+
+def _read_interleaved(folder: Path, tensors: dict[str, Stored], config: Config, width: object) -> QuantizedModel:
+    """Strata reads such experts even as floats. All else must be floats."""
+    geometry, rest = read_geometry(config, folder), dict(tensors)
+    if type(width) is not int or width <= 0:
+        raise StrataError(f"{folder}: config.json gives {quote(width)} for the experts' width. {DOWNLOAD_AGAIN}")
+    if other := next((each for name, each in rest.items() if _is_other_layout(name, each)), None):
+        raise lacking_format(other)
+    shape = geometry.num_experts, width, geometry.hidden_size
+    experts: dict[tuple[bool, int], Experts] = {
+        (False, layer): take_stacked(folder, rest, f"model.layers.{layer}.mlp.experts", shape, is_interleaved=True)
+        for layer in geometry.expert_layers
+    }
+    if stray := next((each for name, each in rest.items() if EXPERT.search(name)), None):
+        raise lacking_format(stray)
+    return QuantizedModel({}, {}, experts, frozenset(tensors.keys() - rest.keys()), ())
+
+
+def _read_transposed(folder: Path, tensors: dict[str, Stored], config: Config) -> QuantizedModel | None:
+    geometry, rest, experts = read_geometry(config, folder), dict(tensors), dict[tuple[bool, int], Experts]()
+    for block, width in transposed_blocks(tensors, geometry.hidden_size).items():
+        if match := LAYER.search(block):
+            shape, key = (geometry.num_experts, width, geometry.hidden_size), (block.startswith("mtp."), int(match[1]))
+            experts[key] = take_stacked(folder, rest, block, shape, is_interleaved=False)
+    return QuantizedModel({}, {}, experts, frozenset(tensors.keys() - rest.keys()), ()) if experts else None
+
+
+def _is_other_layout(name: str, tensor: Stored) -> bool:
+    return name.endswith(".weight") if EXPERT.search(name) else tensor.dtype not in FLOATS
 
 
 def _fp8_table(tensors: dict[str, Stored]) -> tuple[FileTensor, ...]:

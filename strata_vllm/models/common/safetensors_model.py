@@ -1,6 +1,7 @@
 """A model in safetensors, checked and sized from the files' headers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from strata_placement.model import Weights
@@ -14,11 +15,13 @@ from strata_vllm.formats.safetensors import (
     EXPERT,
     INDEX,
     LAYER,
+    USE_ANOTHER,
     read_tensors,
     weight_files,
     weight_map,
 )
 from strata_vllm.models.common.checkpoint import Checkpoint, Draft
+from strata_vllm.models.common.classes import class_of, is_listed, require_served
 from strata_vllm.models.common.family import Family, families
 from strata_vllm.models.common.quantized_model import read_quantized
 
@@ -39,8 +42,9 @@ def read_config(file: Path, place: object) -> tuple[Config, Family, Recipe | Non
     outer = read_json(file)
     text = outer["text_config"] if isinstance(outer.get("text_config"), dict) else outer
     config = {key: outer[key] for key in _INHERITED if key in outer} | text
-    recipe, model_type = read_recipe(outer, text, place), outer.get("model_type")
+    name, model_type = class_of(outer), outer.get("model_type")
     known = [each for kind in (model_type, text.get("model_type")) for each in families() if kind in each.model_types]
+    family = require_served(name, next(iter(known), None), place) if is_listed(name) else None
     if not isinstance(model_type, str) or not (known or "auto_map" in outer or _is_in_transformers(model_type)):
         raise StrataError(
             f"{place} has the unknown architecture {quote(model_type)} (model_type in config.json). "
@@ -51,8 +55,24 @@ def read_config(file: Path, place: object) -> tuple[Config, Family, Recipe | Non
             f"{place} is a dense model ({quote(model_type)}), with no experts for Strata to place. "
             "Serve it without --plugin strata, or choose a mixture-of-experts model."
         )
+    family = family or require_served(name, next(iter(known), None), place)
     read_geometry(config, place)
-    return config, known[0] if known else Family(), recipe
+    if key := next(family.unfollowed_fields(config), None):
+        raise StrataError(
+            f"{place}: {key} in config.json is {quote(config.get(key))}, which Strata cannot follow for {name}. "
+            "Use the model with the config that it was published with, or serve it without --plugin strata."
+        )
+    with _advising(family):
+        return config, family, read_recipe(outer, text, place, family.interleaves_experts)
+
+
+@contextmanager
+def _advising(family: Family) -> Iterator[None]:
+    """A refusal of one format must name others that the family is read from."""
+    try:
+        yield
+    except StrataError as error:
+        raise StrataError(str(error).replace(USE_ANOTHER, f"Use the model's {family.good_formats}.")) from error
 
 
 def describe_safetensors(files: tuple[HeldPath, ...], indexed: Iterable[str] = ()) -> Checkpoint:
@@ -62,7 +82,8 @@ def describe_safetensors(files: tuple[HeldPath, ...], indexed: Iterable[str] = (
     tensors = {name: tensor for file in files[1:] for name, tensor in read_tensors(file).items()}
     if missing := [name for name in indexed if name not in tensors]:
         raise StrataError(f"{folder} lacks tensors that its index lists: {quote_all(missing)}. {DOWNLOAD_AGAIN}")
-    quantized = read_quantized(folder, tensors, recipe, family, config)
+    with _advising(family):
+        quantized = read_quantized(folder, tensors, recipe, family, config)
     floats = (tensor for name, tensor in tensors.items() if not (quantized and name in quantized.withheld))
     sizes = {tensor.name: Weights(_BYTES_PER_WEIGHT * tensor.size, tensor.size) for tensor in floats}
     sizes |= quantized.sizes if quantized else {}

@@ -46,6 +46,9 @@ class Scope:
         restore = (lambda values: values - 1) if self.has_offset_norms else None
         self.add(name, Weight((size,), (self.take(source, size),), restore=restore))
 
+    def bias(self, name: str, source: str, size: int) -> None:
+        self.add(name, Weight((size,), (self.take(source, size, suffix=".bias"),)), ".bias")
+
     def conv(self, name: str, source: str, channels: int, taps: int, rows: Transposition | None = None) -> None:
         self.add(name, Weight((channels, 1, taps), (self.take(source, channels, taps),), rows=rows))
 
@@ -69,7 +72,7 @@ class Scope:
             self.norm("q_norm", "attn_q_norm", size)
             self.norm("k_norm", "attn_k_norm", size)
         for source, count in rows.items() if config.get("attention_bias") else ():
-            self.add(f"{source[-1]}_proj", Weight((count,), (self.take(source, count, suffix=".bias"),)), ".bias")
+            self.bias(f"{source[-1]}_proj", source, count)
 
     def mlp(self, width: int, ending: str = "") -> None:
         """A dense layer's, or a shared expert."""

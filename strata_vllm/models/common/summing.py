@@ -30,19 +30,23 @@ def sum_up(
             continue
         if match := LAYER.search(name):  # some models number their MTP block as one more, which is never looked up
             by_layer[int(match[1])][name] = weights
-        elif name.endswith("embed_tokens.weight"):
+        elif name.endswith(("embed_tokens.weight", "word_embeddings.weight")):
             embedding = weights
         elif not (is_tied and name.endswith("lm_head.weight")):
             head += weights
 
-    def layer(parts: Sizes, is_linear: bool) -> Layer:
+    def layer(parts: Sizes, is_linear: bool, window: int = 0) -> Layer:
         dense = sum((weights for name, weights in parts.items() if not EXPERT.search(name)), Weights())
         experts = sum((weights for name, weights in parts.items() if EXPERT.search(name)), Weights())
         if is_linear:
             return Layer(dense, experts, state_bytes=geometry.state_bytes)
+        if window:
+            return Layer(dense, experts, state_bytes=2 * window * geometry.kv_values, window_values=geometry.kv_values)
         return Layer(dense, experts, geometry.kv_values, family.index_bytes(config))
 
-    layers = tuple(layer(by_layer[i], geometry.is_linear(i)) for i in range(geometry.num_hidden_layers))
+    layers = tuple(
+        layer(by_layer[i], geometry.is_linear(i), geometry.window(i)) for i in range(geometry.num_hidden_layers)
+    )
     described = json.dumps([config, [(astuple(each.dense), astuple(each.experts)) for each in layers]], sort_keys=True)
     return ModelSpec(
         name=path.name,
@@ -58,6 +62,7 @@ def sum_up(
         draft=layer(draft, is_linear=False) if draft else None,
         num_draft_layers=num_draft_layers,
         parsers=family.parsers,
+        has_latent_attention=bool(geometry.kv_lora_rank) and not family.index_bytes(config),
         activations=tuple(family.activation(config, i) for i in range(geometry.num_hidden_layers + 1)),
         **family.traits(config),
     )

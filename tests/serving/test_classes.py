@@ -1,0 +1,37 @@
+"""Each class that is served from safetensors, against transformers."""
+
+from statistics import median
+
+import pytest
+
+from tests.support.tiny_classes import TINY, compare, in_a_fork
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("classes")]
+
+# One for each kind of attention, loader and activation.
+IN_16_BITS = [
+    "AfmoeForCausalLM", "DeepseekV3ForCausalLM", "Gemma4ForCausalLM", "GraniteMoeHybridForCausalLM",
+    "Lfm2MoeForCausalLM", "Llama4ForCausalLM", "PhiMoEForCausalLM", "Qwen2MoeForCausalLM",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "transposes"),
+    [*((name, False) for name in TINY), pytest.param("Qwen3VLMoeForConditionalGeneration", True, id="as published")],
+)
+def test_logprobs_are_transformers_in_float32(name, transposes, device, tmp_path):
+    if device.type == "cuda":
+        pytest.skip("a card takes only 16 bits")
+
+    differences, without_experts = in_a_fork(compare, name, tmp_path, "float32", transposes)
+
+    assert max(differences) < 1e-3 and median(without_experts) > 0.1
+
+
+@pytest.mark.parametrize("name", IN_16_BITS)
+def test_logprobs_are_near_transformers_in_bfloat16(name, tmp_path):
+    """Rounding changes a few tokens' routes, so most places are compared, and not all."""
+    differences, without_experts = in_a_fork(compare, name, tmp_path, "bfloat16")
+
+    print(f"{name}: median logprob difference {median(differences):.3f}, {median(without_experts):.3f} with no experts")
+    assert median(differences) < min(0.15, median(without_experts) / 5)
