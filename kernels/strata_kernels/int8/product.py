@@ -90,7 +90,6 @@ def multiply_tile(
     """
     tl.static_assert(TILE.vectors <= 32 * TILE.warps)
     ROWS: tl.constexpr = 8 * TILE.bands * TILE.warps
-    PER_RUN: tl.constexpr = TILE.bands * TILE.run // 4
     thread, num_steps = threads(TILE), (num_columns + STEP - 1) // STEP
     rows = allocate(ROWS * (LINE + EXTRAS * _has_extras(FORMAT)))
     vectors = allocate(TILE.vectors * (LINE + EXTRAS * (FORMAT.middle > 0)))
@@ -103,9 +102,11 @@ def multiply_tile(
     zeros = allocate(16) + 0 * thread  # as constants, the assembler would set four registers again for each product
     store_words(zeros + thread % 4 * 4, 0, (INTEGER_ZERO_BITS,))
     shared_grid = start_grid(grid, thread, FORMAT) + finish_copies()
-    sums = ()
-    for _ in tl.static_range(tl.constexpr(TILE.bands * TILE.vectors // 4)):
-        sums += (tl.zeros(thread.shape, tl.float32),)
+    empty, runs = (), ()
+    for _ in tl.static_range(tl.constexpr(TILE.bands * TILE.run // 4)):
+        empty += (tl.zeros(thread.shape, tl.float32),)
+    for _ in tl.static_range(tl.constexpr(TILE.vectors // TILE.run)):
+        runs += (empty,)
     for step in tl.range(num_steps, num_stages=1):
         _start_copies(vectors, records + step * RECORD_BYTES, starts, FORMAT, TILE)
         _decode_step(weights, bands, 4 * step + thread % 4, num_columns // 32, shared_grid, FORMAT, TILE)
@@ -113,13 +114,19 @@ def multiply_tile(
         for half in tl.range(2, num_stages=1, loop_unroll_factor=1):  # four units' fragments would not fit registers
             fragments, factors = _load_weights(weights, half, FORMAT, TILE)
             operands, updated = (fragments, factors, load_fragments(zeros, 0)), ()
-            for i in tl.static_range(tl.constexpr(TILE.vectors // TILE.run)):
-                run = _part(sums, i * PER_RUN, PER_RUN)
+            codes = vectors + thread % 8 * LINE + thread // 8 % 4 * 16 + 64 * half
+            line, apart = vectors + thread % 4 * 2 * LINE + 8 * half, vectors + thread % 4 * 2 * EXTRAS + 8 * half
+            for i in tl.static_range(len(runs)):
+                run = runs[i]
                 if num_vectors > i * TILE.run:
-                    run = _add_run(run, operands, vectors, half, i * TILE.run, FORMAT, TILE)
-                updated += run
-            sums = updated
+                    places = codes + i * TILE.run * LINE, line + i * TILE.run * LINE, apart + i * TILE.run * EXTRAS
+                    run = _add_run(run, operands, places, FORMAT, TILE)
+                updated += (run,)
+            runs = updated
         tl.debug_barrier()  # the next step overwrites the vectors
+    sums = ()
+    for i in tl.static_range(len(runs)):
+        sums += runs[i]
     return sums
 
 
@@ -213,30 +220,25 @@ def _load_weights(weights: tl.tuple, half: tl.tensor, FORMAT: tl.constexpr, TILE
 
 @triton.jit
 def _add_run(
-    sums: tl.tuple,
-    operands: tl.tuple,
-    vectors: tl.tensor,
-    half: tl.tensor,
-    FIRST: tl.constexpr,
-    FORMAT: tl.constexpr,
-    TILE: tl.constexpr,
+    sums: tl.tuple, operands: tl.tuple, places: tl.tuple, FORMAT: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """A sum takes two multiply-adds for each unit, or three if the type has extras.
 
     Conversions to float are slow, so each integer sum starts from the bits of INTEGER_ZERO, and is then a float.
     """
     fragments, factors, zeros = operands
-    thread, updated = threads(TILE), ()
-    codes = vectors + thread % 8 * LINE + thread // 8 % 4 * 16 + 64 * half
-    line, apart = vectors + thread % 4 * 2 * LINE + 8 * half, vectors + thread % 4 * 2 * EXTRAS + 8 * half
-    for first in tl.static_range(FIRST, FIRST + TILE.run, 8):
+    codes, line, apart = places
+    updated = ()
+    for first in tl.static_range(0, tl.constexpr(TILE.run), 8):
         x, x_scales, x_sums = load_fragments(codes, first * LINE), (), ()
         for j in tl.static_range(2):
             x_scales += (load_two_floats(line, (first + j) * LINE + STEP),)
             if FORMAT.middle > 0:
                 x_sums += (load_two_floats(apart, TILE.vectors * LINE + (first + j) * EXTRAS),)
         for band in tl.static_range(0, tl.constexpr(TILE.bands), 2):
-            four = _part(sums, (first - FIRST) // 4 * TILE.bands + 2 * band, 4)
+            four = ()
+            for i in tl.static_range(4):
+                four += (sums[first // 4 * TILE.bands + 2 * band + i],)
             for unit in tl.static_range(2):
                 w, added = fragments[band + unit], ()
                 if FORMAT.has_half_scales:
