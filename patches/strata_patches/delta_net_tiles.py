@@ -24,6 +24,11 @@ TILES = {
 
 def apply() -> None:
     for (module, kernel), tile in TILES.items():
-        tuner = getattr(import_module(f"vllm.third_party.flash_linear_attention.ops.{module}"), kernel).fn
-        require(isinstance(tuner, Autotuner) and tuner.configs[0].kwargs.keys() == tile.kwargs.keys(), kernel)
-        tuner.configs = [tile]
+        fix_tile(import_module(f"vllm.third_party.flash_linear_attention.ops.{module}"), kernel, tile)
+
+
+def fix_tile(module: object, kernel: str, tile: Config) -> None:
+    tuner = getattr(module, kernel)
+    tuner = tuner if isinstance(tuner, Autotuner) else tuner.fn
+    require(isinstance(tuner, Autotuner) and tuner.configs[0].kwargs.keys() == tile.kwargs.keys(), kernel)
+    tuner.configs = [tile]

@@ -41,6 +41,7 @@ class Model:
     is_tied: bool = False  # the embedding is then the head, in VRAM; otherwise it stays in RAM
     num_streams: int = 1  # of the residual
     needs_bfloat16: bool = False  # vLLM runs other models in float16 where it must
+    has_pooled_kv: bool = False  # Strata's own attention keeps it, in 16 bits and in whole blocks
     has_ngram_table: bool = False
     attended_tokens: int | None = None  # that sparse attention picks for each token, if its KV can be paged
     draft: Layer | None = None  # the MTP block, which shares the head and the embedding

@@ -180,6 +180,8 @@ def _check_model(problem: Problem) -> None:
             f"--max-model-len is {problem.context:,}, but the model's context is {problem.model_context:,}. Lower it, "
             """or stretch it with YaRN: --hf-overrides '{"rope_parameters": {"rope_type": "yarn", "factor": 4}}'"""
         )
+    if problem.model.has_pooled_kv and options.kv_value_bytes != 2:
+        raise PlanError(f"--kv-cache-dtype does not work with {problem.model.name}, whose KV is 16-bit. Leave it out.")
     if isinstance(options.kv_resident, int) and not problem.model.attended_tokens:
         raise PlanError(
             f"--strata-kv-resident needs sparse attention, and {problem.model.name} reads all its KV at every step. "

@@ -50,6 +50,8 @@ def set_server_defaults(args: argparse.Namespace, family: Parsers) -> None:
         args.tool_call_parser or "none",
         args.reasoning_parser or "none",
     )
+    if family.must_be_told_of_thinking:
+        args.default_chat_template_kwargs = {"enable_thinking": False} | (args.default_chat_template_kwargs or {})
     if family.efforts:
         args.reasoning_effort_map = dict(family.efforts) | (args.reasoning_effort_map or {})
     elif parsers.always_reasons(template):  # `none` would only stop the parser, and thoughts would pass for the answer

@@ -22,7 +22,7 @@ from strata_vllm.launch.nodes.together import plan_replicas_together, plan_toget
 from strata_vllm.launch.planning import Planner
 from strata_vllm.launch.replicas import check_replicas, count_local
 from strata_vllm.launch.settings import Settings
-from strata_vllm.launch.unsupported import refuse_unsupported, refuse_with_gpu, refuse_with_stages
+from strata_vllm.launch.unsupported import refuse_unsupported, refuse_with_gpu, refuse_with_pools, refuse_with_stages
 from strata_vllm.models.common.checkpoint import Checkpoint
 from strata_vllm.models.common.overriding import with_overrides
 
@@ -51,6 +51,8 @@ def decide(args: Any, settings: Settings) -> tuple[Checkpoint, list[Plan]]:
         if callable(args.hf_overrides) and context:  # it may stretch the context, which vLLM will check
             spec = replace(spec, context=context)
         check_files(spec, settings)
+        if spec.has_pooled_kv:
+            refuse_with_pools(args, settings)
         if args.nnodes > args.data_parallel_size:
             plans = [plan_together(args, settings, checkpoint, spec, planner.offer(checkpoint, spec))]
         elif args.nnodes > 1:

@@ -101,6 +101,7 @@ def _oldest_stage(plan: Plan, launch: Launch, node: int) -> tuple[Capability, st
 def _set_model(args: Any, checkpoint: Checkpoint, settings: Settings, has_cards: bool) -> None:
     args.served_model_name = args.served_model_name or [args.model]
     args.quantization, args.language_model_only, args.revision = "strata", True, None
+    checkpoint.family.fit_arguments(args)
     args.hf_overrides = checkpoint.overrides_for_vllm or args.hf_overrides
     if checkpoint.gguf:
         args.model, args.load_format = str(checkpoint.gguf.write_model_folder(settings.state_dir)), "strata_gguf"

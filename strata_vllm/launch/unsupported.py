@@ -6,6 +6,7 @@ from typing import Any
 from vllm import envs
 from vllm.config import CUDAGraphMode
 
+from strata_kernels.pooled.layout import LEAST_BLOCK
 from strata_vllm.errors import StrataError
 from strata_vllm.launch.settings import Settings
 
@@ -103,6 +104,23 @@ def refuse_with_gpu(args: Any) -> None:
         _refuse("On a GPU, --no-enable-chunked-prefill", "a prompt is cut to the memory that it can borrow")
     if args.max_num_scheduled_tokens:
         _refuse("On a GPU, --max-num-scheduled-tokens", _OWN_CHUNK)
+
+
+def refuse_with_pools(args: Any, settings: Settings) -> None:
+    in_blocks = "its KV holds a block's last tokens, so it cannot be cut anywhere else"
+    for is_given, name, reason in (
+        (args.dtype not in ("auto", "bfloat16"), f"--dtype {args.dtype}", "it runs in bfloat16"),
+        (args.kv_cache_dtype not in ("auto", "bfloat16"), "--kv-cache-dtype", "its KV is in bfloat16"),
+        (
+            (args.block_size or 0) % LEAST_BLOCK,
+            f"--block-size {args.block_size}",
+            f"it takes multiples of {LEAST_BLOCK}",
+        ),
+        (args.prefix_match_unit, "--prefix-match-unit", in_blocks),
+        (settings.disk_cache, "--strata-disk-cache", in_blocks),
+    ):
+        if is_given:
+            raise StrataError(f"{name} does not work with this model: {reason}. Leave it out.")
 
 
 def _refuse(feature: str, reason: str) -> None:

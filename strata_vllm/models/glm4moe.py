@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.tokenizer import Splitting, word_pattern
-from strata_vllm.formats.gguf.weights import Weight
 from strata_vllm.formats.hf_config import Config
 from strata_vllm.models.common.family import GgufFamily
 from strata_vllm.models.common.gguf_config import read_head_size
@@ -49,17 +48,20 @@ class Glm4Moe(GgufFamily):
         }
 
     def take_layer(self, layer: Scope, index: int) -> None:
-        config, mlp = layer.config, layer.child("mlp", "ffn_")
         layer.layer_norms("post_attention_norm")
-        layer.child("self_attn").attention(has_norms=config["use_qk_norm"])
-        if index < config["first_k_dense_replace"]:
-            mlp.mlp(config["intermediate_size"])
-            return
-        num_experts = config["n_routed_experts"]
-        mlp.linear("gate", "gate_inp", num_experts, config["hidden_size"], is_packable=False, is_float32=True)
-        bias = layer.take("exp_probs_b", num_experts, suffix=".bias")
-        mlp.add("gate.e_score_correction_bias", Weight((num_experts,), (bias,), is_float32=True), suffix="")
-        mlp.child("shared_experts").mlp(config["n_shared_experts"] * config["moe_intermediate_size"], "_shexp")
+        layer.child("self_attn").attention(has_norms=layer.config["use_qk_norm"])
+        take_mlp(layer, index)
+
+
+def take_mlp(layer: Scope, index: int) -> None:
+    config, mlp = layer.config, layer.child("mlp", "ffn_")
+    if index < config["first_k_dense_replace"]:
+        mlp.mlp(config["intermediate_size"])
+        return
+    num_experts = config["n_routed_experts"]
+    mlp.linear("gate", "gate_inp", num_experts, config["hidden_size"], is_packable=False, is_float32=True)
+    layer.parameter("mlp.gate.e_score_correction_bias", "exp_probs_b", num_experts, suffix=".bias")
+    mlp.child("shared_experts").mlp(config["n_shared_experts"] * config["moe_intermediate_size"], "_shexp")
 
 
 FAMILY = Glm4Moe()

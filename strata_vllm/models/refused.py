@@ -25,9 +25,9 @@ _BY_CAUSE = {
     UNCHECKED: """
         AliceAIForCausalLM AriaForConditionalGeneration BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM
         BailingMoeV3VLForConditionalGeneration BeamForCausalLM DeepseekForCausalLM DeepseekOCR2ForCausalLM
-        DeepseekOCRForCausalLM DeepseekV41ForCausalLM DeepseekV4ForCausalLM DeepseekV4ForConditionalGeneration
-        DeepseekVLV2ForCausalLM Dots3NoteForCausalLM Ernie4_5_VLMoeForConditionalGeneration FlintForCausalLM
-        Gemma4UnifiedForConditionalGeneration Glm5NextForCausalLM Glm5NextForConditionalGeneration HYV4FlashForCausalLM
+        DeepseekOCRForCausalLM DeepseekV41ForCausalLM
+        DeepseekVLV2ForCausalLM Dots3NoteForCausalLM Ernie4_5_VLMoeForConditionalGeneration
+        Gemma4UnifiedForConditionalGeneration Glm5NextForCausalLM HYV4FlashForCausalLM
         HYV4FlashVLForConditionalGeneration InternS1ForConditionalGeneration InternS1ProForConditionalGeneration
         InternS2PreviewForConditionalGeneration K2HorizonForCausalLM KimiK25ForConditionalGeneration
         KimiK31ForConditionalGeneration KimiK3ForConditionalGeneration KimiLinearForCausalLM

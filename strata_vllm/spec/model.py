@@ -13,6 +13,7 @@ class Parsers(NamedTuple):
     tools: str = ""
     reasoning: tuple[str, str] | None = None  # with the mark of a template that needs it
     efforts: tuple[tuple[str, str], ...] = ()  # those that the model lacks, each with the nearest that it has
+    must_be_told_of_thinking: bool = False  # they take it to be on where the template takes it to be off
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,6 +75,16 @@ def test_int8_kernels_compile_and_two_programs_fit_an_sm(capability, name):
     assert triton.__version__.startswith("3.6") or [kernel for kernel in kernels if kernel["stack"] > 96] == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [86, 120])
+def test_attention_over_pools_compiles_and_fits(capability):
+    kernels = compile_for(capability, ["POOLED"])
+
+    assert kernels and all(kernel["shared"] <= SHARED_KIB[capability] * 1024 for kernel in kernels)
+    with_sines = ("_rotate", "_pool")  # CUDA's reduces a large angle in local memory
+    assert not any(kernel["stack"] for kernel in kernels if kernel["kernel"] not in with_sines)
+
+
 def test_a_helpers_kernels_compile_and_fit_on_turing():
     names = list(quant_types.BY_NAME) if os.environ.get("STRATA_COMPILE_ALL") else ["Q2_0"]
 

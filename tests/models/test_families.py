@@ -14,6 +14,7 @@ from strata_vllm.launch.finding.locate import open_checkpoint
 from strata_vllm.models.common.family import families, gguf_families
 from strata_vllm.models.common.gguf_model import open_gguf
 from tests.gguf.editing import Kind, editable
+from tests.support import tiny_pooled
 from tests.support.planning import pack_path, plan_for
 from tests.support.tiny_models import ARCHITECTURES, END_OF_TEXT, tiny_model
 
@@ -27,7 +28,7 @@ def test_no_other_file_names_an_architecture():
 
 
 def test_every_gguf_family_has_a_tiny_model():
-    assert set(gguf_families()) == {*ARCHITECTURES, "gpt-oss"}
+    assert set(gguf_families()) == {*ARCHITECTURES, *tiny_pooled.PRE_TOKENIZERS, "gpt-oss"}
 
 
 def test_what_the_first_release_stored_keeps_its_name(tmp_path):

@@ -35,6 +35,12 @@ from strata_kernels.int8.experts import Int8Pass
 from strata_kernels.kv.cells import CellCache
 from strata_kernels.matmul import dense
 from strata_kernels.matmul.hyper_connection import Projections, mix_streams
+from strata_kernels.pooled import pages, streams
+from strata_kernels.pooled.attention import Window, attend
+from strata_kernels.pooled.layout import Ring, Rows
+from strata_kernels.pooled.picking import pick
+from strata_kernels.pooled.pooling import Finish, pool
+from strata_kernels.pooled.rotation import rotate
 from strata_kernels.quants import types as quant_types
 
 HIDDEN, EXPERTS, TOP_K, RANK = 2560, 512, 10, 320
@@ -187,6 +193,31 @@ def launch_rescaled_kernels(qtype):
     work.run_range(groups, range(EXPERTS))
 
 
+def launch_pooled_kernels():
+    """At the sizes of GLM-5.3-Flash and DeepSeek-V4-Flash."""
+    ints, floats = torch.empty(4, 512, dtype=torch.int32), torch.empty(128, 512)
+    x, cache = torch.empty(4, 64, 512, dtype=torch.bfloat16), torch.empty(2, 1, 1024, 16, dtype=torch.bfloat16)
+    step, frequencies = pages.Step(ints[:, :3], ints[0, :3], ints, 1024, 100, 1 << 20), floats[0, :32]
+    window, members, keys = Ring(512, 127), Ring(2560, 7), Rows(128, 4)
+    pages.locate(step.places, step.firsts, ints[0], ints[0].long(), 64)
+    pages.put(step, cache, Rows(512), x[:, 0])
+    for each, ring in ((step, window), (step._replace(most_tokens=1), members)):
+        pages.with_history(each, cache, ring, x[:, 0])
+    rotate(x, ints[0].long(), frequencies, eps=1e-6)
+    rotate(x[:, :1], ints[0].long(), frequencies, sign=-1)
+    for rows, finish in ((Rows(512, 128), Finish(x, 1e-6, frequencies)), (keys, None)):
+        pool(step, cache, rows, members, x, floats[:, : rows.width], 0, finish)
+    pool(step, cache, Rows(512, 4), members, x, floats.view(64, -1), 0, Finish(x, 1e-6, frequencies))
+    pick(step, cache, keys, x, x[..., 0], 512)
+    attend(step, cache, Rows(512), x, 0.06, ints, 4)
+    for rows, picks in ((None, None), (Rows(512, 128), None), (Rows(512, 4), ints)):
+        attend(step, cache, rows, x, 0.04, picks, window=Window(window, x, floats))
+    residual, pending = x.new_empty(4, 4, 4096), streams.Pending(x, floats, floats)
+    streams.write(residual, pending)
+    streams.write_and_read(residual, pending, streams.Mixer(floats[:24], floats, floats, 1e-6, 1e-6, 20), x)
+    streams.write_and_read(residual, None, streams.Mixer(floats[:4], floats, floats, 1e-6, 1e-6), None)
+
+
 def is_thread_by_thread(kernel):
     """Whether tensor-core instructions of our own get element i from thread i, as they are written for."""
     code = kernel.asm["ttgir"]
@@ -217,6 +248,9 @@ def main():
         launch_helper_kernels(torch.float16)
         for label in sys.argv[2:]:
             launch_rescaled_kernels(quant_types.BY_NAME[label])
+        return
+    if sys.argv[2:] == ["POOLED"]:
+        launch_pooled_kernels()
         return
     if sys.argv[2:] == ["BIASED"]:  # gpt-oss's
         shape = ExpertShape(2880, 2880, *[quant_types.MXFP4] * 3, False, True, Activation(0, 7.0, 1.702, 1.0))

@@ -33,6 +33,7 @@ DOWNLOAD_AGAIN = "Download or convert it again."
 _UINT32, _FLOAT32, _STRING, _ARRAY, _UINT64 = 4, 6, 8, 9, 10
 _NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _UNSUPPORTED_TYPES = {34: "TQ1_0", 35: "TQ2_0", 41: "Q1_0", 43: "F8_E4M3"}
+I32, ROUTING_TABLE = QuantType("I32", 26, 1, 4), ".ffn_gate_tid2eid.weight"  # the one tensor of integers
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ class _Parser:
             raise self.damaged(f"tensor {quote(name)} has shape {shape}, and sizes go from 1 to {MAX_DIM_SIZE:,}")
         type_id = self.value(_UINT32)
         qtype = F8_E4M3 if (type_id, name) == (F8_E4M3.id, NGRAM_TABLE) else BY_ID.get(type_id)
+        if type_id == I32.id and name.endswith(ROUTING_TABLE):
+            qtype = I32
         if qtype is None:
             names = ", ".join(each.name for each in BY_ID.values())
             raise StrataError(

@@ -16,11 +16,11 @@ _MARKERS = {
 }
 
 
-def read_stop_ids(keys: Metadata, tokens: list[str]) -> list[int]:
+def read_stop_ids(keys: Metadata, tokens: list[str], own_texts: tuple[str, ...] = ()) -> list[int]:
     """`keys` are those under tokenizer.ggml. The end of a sequence comes first."""
     roles = [role for role in ("eos", "eot", "eom", *_MARKERS) if f"{role}_token_id" in keys]
     named = [keys.integer(f"{role}_token_id", least=0, most=len(tokens) - 1) for role in roles]
-    texts = {*_ENDS, *(text for role, texts in _MARKERS.items() if role not in roles for text in texts)}
+    texts = {*_ENDS, *own_texts, *(text for role, texts in _MARKERS.items() if role not in roles for text in texts)}
     ids = dict.fromkeys([*named, *(index for index, token in enumerate(tokens) if token in texts)])
     ordinary = _ordinary_here({tokens[index] for index in ids})
     return [index for index in ids if tokens[index] not in ordinary]

@@ -13,6 +13,7 @@ from strata_vllm.formats.quoting import quote
 
 _CONTROL, _USER_DEFINED, _UNUSED = 3, 4, 5
 _ROLES = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # transformers' name: GGUF's
+DIGITS_THEN_CJK = (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Splitting:
     keeps_gpt2_pattern: bool = False  # which then follows
     is_nfc: bool = False
     prefers_whole_words: bool = False  # a piece that is a token is not merged up to
+    first_patterns: tuple[str, ...] = ()  # whose matches are isolated before, in this order
+    stop_texts: tuple[str, ...] = ()  # of tokens that end a reply in this vocabulary alone
 
 
 def word_pattern(letters: str = r"\p{L}", digits: str = r"\p{N}") -> str:
@@ -74,7 +77,7 @@ def read_vocabulary(metadata: Metadata, splittings: dict[str, Splitting]) -> Voc
         token_types=keys.array("token_type", int, len(tokens)),
         merges=keys.array("merges", str),
         role_ids={role: token_id(key) for role, key in _ROLES.items() if role in required or f"{key}_token_id" in keys},
-        stop_ids=read_stop_ids(keys, tokens),
+        stop_ids=read_stop_ids(keys, tokens, splittings[keys.text("pre")].stop_texts),
         adds_bos=adds_bos,
         adds_eos=keys.flag("add_eos_token", False),
         chat_templates=_chat_templates(metadata.under("tokenizer")),
@@ -97,7 +100,8 @@ def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
     splitting, merges = vocabulary.splitting, [_merge(text, ids) for text in vocabulary.merges]
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.prefers_whole_words))
 
-    steps: list[Any] = [pre_tokenizers.Split(Regex(splitting.pattern), "isolated")] if splitting.pattern else []
+    patterns = filter(None, (*splitting.first_patterns, splitting.pattern))
+    steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     uses_gpt2_pattern = splitting.keeps_gpt2_pattern or not splitting.pattern
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=uses_gpt2_pattern))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from strata_kernels.quants.types import QuantType
 from strata_vllm.errors import StrataError
-from strata_vllm.formats.gguf.header import FileTensor
+from strata_vllm.formats.gguf.header import I32, FileTensor
 from strata_vllm.formats.quoting import quote
 
 if TYPE_CHECKING:  # `strata plan` reads headers, and torch takes seconds to import
@@ -66,8 +66,12 @@ class Weight:
         return self.columns.sources().argsort()
 
     def read_float(self) -> torch.Tensor:
+        import torch
+
         from strata_kernels.quants.ggml import dequantize
 
+        if self.parts[0].qtype == I32:
+            return self.read_stored(torch.int32).float()
         return self._arrange([dequantize(read_bytes(part), part.held_type) for part in self.parts])
 
     def read_stored(self, dtype: torch.dtype) -> torch.Tensor:

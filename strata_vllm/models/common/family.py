@@ -48,6 +48,13 @@ class Family:
         """What an attention layer keeps for each token besides its KV."""
         return 0
 
+    def cache_sizes(self, config: Config, layer: int) -> dict[str, int]:
+        """That layer's `kv_values` or `state_bytes`, where the config's usual fields do not give them."""
+        return {}
+
+    def fit_arguments(self, args: Any) -> None:
+        """vLLM's, before it reads the model's config."""
+
     def unfollowed_fields(self, config: Config) -> Iterator[str]:
         """Those of config.json whose values vLLM's class, or Strata, would not follow."""
         if config.get("hidden_act") not in (None, "silu", "swish"):

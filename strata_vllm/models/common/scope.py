@@ -49,6 +49,10 @@ class Scope:
     def bias(self, name: str, source: str, size: int) -> None:
         self.add(name, Weight((size,), (self.take(source, size, suffix=".bias"),)), ".bias")
 
+    def parameter(self, name: str, source: str, *shape: int, suffix: str = ".weight", restore: Any = None) -> None:
+        """One that is no layer's weight. `suffix` is the GGUF's. It is not rounded on its way."""
+        self.add(name, Weight(shape, (self.take(source, *shape, suffix=suffix),), restore=restore, is_float32=True), "")
+
     def conv(self, name: str, source: str, channels: int, taps: int, rows: Transposition | None = None) -> None:
         self.add(name, Weight((channels, 1, taps), (self.take(source, channels, taps),), rows=rows))
 

@@ -47,6 +47,8 @@ def sum_up(
     layers = tuple(
         layer(by_layer[i], geometry.is_linear(i), geometry.window(i)) for i in range(geometry.num_hidden_layers)
     )
+    sized = ((each, family.cache_sizes(config, index)) for index, each in enumerate(layers))
+    layers = tuple(Layer(each.dense, each.experts, **own) if own else each for each, own in sized)
     described = json.dumps([config, [(astuple(each.dense), astuple(each.experts)) for each in layers]], sort_keys=True)
     return ModelSpec(
         name=path.name,
