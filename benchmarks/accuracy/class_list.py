@@ -76,7 +76,8 @@ def _source(unit: str) -> str:
 
 def table() -> str:
     by_cause = defaultdict(list)
-    for name in sorted({name for family in families() for name in (*family.classes, *family.refusals)}, key=str.lower):
+    names = {name for family in families() for name in (*family.classes, *family.refusals)}
+    for name in sorted(names, key=lambda name: (name.lower(), name)):  # two differ only in case
         by_cause[verdict_on(name).cause].append(f"`{name}`")
     rows = (
         f"| {f'Refused. {cause}.' if cause else '**Served**'} | {', '.join(names)} |\n"
