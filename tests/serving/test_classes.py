@@ -34,4 +34,4 @@ def test_logprobs_are_near_transformers_in_bfloat16(name, tmp_path):
     differences, without_experts = in_a_fork(compare, name, tmp_path, "bfloat16")
 
     print(f"{name}: median logprob difference {median(differences):.3f}, {median(without_experts):.3f} with no experts")
-    assert median(differences) < min(0.15, median(without_experts) / 5)
+    assert median(differences) < median(without_experts) / 8
