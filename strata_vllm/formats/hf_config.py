@@ -25,7 +25,7 @@ class Geometry(BaseModel):
     num_hidden_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     hidden_size: Size
     num_experts: Annotated[Size, Field(validation_alias=AliasChoices(*EXPERT_COUNTS))]
-    num_experts_per_tok: Size = 8
+    num_experts_per_tok: Size = Field(8, validation_alias=AliasChoices("num_experts_per_tok", "top_k_experts", "moe_k"))
     max_position_embeddings: Size | None = None
     num_attention_heads: Size = 1
     num_key_value_heads: Size | None = None
@@ -78,6 +78,17 @@ def read_geometry(config: Config, place: object) -> Geometry:
         raise StrataError(
             f"{place}: {key} in config.json is {quote(config.get(key))}, but must be {must_be}. {DOWNLOAD_AGAIN}"
         ) from error
+
+
+def read_size(config: Config, key: str, default: int) -> int:
+    """For a field that only some families have."""
+    if type(size := config.get(key) or default) is not int or not 0 < size < 1 << 31:
+        raise StrataError(f"{key} in config.json is {quote(size)}, but must be a positive integer. {DOWNLOAD_AGAIN}")
+    return size
+
+
+def layer_type(config: Config, layer: int) -> str:
+    return "".join((config.get("layer_types") or [])[layer : layer + 1])
 
 
 def read_limit(config: Config, key: str, layer: int) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.metadata import Metadata
 from strata_vllm.formats.gguf.tokenizer import Splitting
-from strata_vllm.formats.hf_config import Config
+from strata_vllm.formats.hf_config import Config, layer_type, read_size
 from strata_vllm.models.common.family import GgufFamily
 from strata_vllm.models.common.gguf_config import require_head_size
 from strata_vllm.models.common.scope import Scope
@@ -24,6 +24,16 @@ class GraniteMoe(GgufFamily):
         "gpt-2": Splitting(),
     }
     unfollowed = {"rope.scaling.finetuned": ((True,), "cannot switch its rotary embeddings off")}
+
+    def cache_sizes(self, config: Config, layer: int) -> dict[str, int]:
+        if layer_type(config, layer) not in ("mamba", "linear_attention"):
+            return {}
+        channels = read_size(config, "mamba_expand", 2) * config["hidden_size"]
+        return {
+            "state_bytes": 4
+            * channels
+            * (read_size(config, "mamba_d_state", 256) + read_size(config, "mamba_d_conv", 4))
+        }
 
     def read_config(self, keys: Metadata, common: Config, tensors: Collection[str]) -> Config:
         if keys.integer("expert_shared_feed_forward_length", 0, least=0):

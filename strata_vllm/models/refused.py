@@ -1,4 +1,4 @@
-"""vLLM's classes with experts that are not served from safetensors, by the cause. A family's own list wins."""
+"""vLLM's classes with experts that are not served from safetensors, by the cause."""
 
 from strata_vllm.models.common.classes import UNCHECKED
 from strata_vllm.models.common.family import Family
@@ -25,19 +25,18 @@ _BY_CAUSE = {
     UNCHECKED: """
         AliceAIForCausalLM AriaForConditionalGeneration BailingMoeV2_5ForCausalLM BailingMoeV3ForCausalLM
         BailingMoeV3VLForConditionalGeneration BeamForCausalLM DeepseekForCausalLM DeepseekOCR2ForCausalLM
-        DeepseekOCRForCausalLM DeepseekV41ForCausalLM
-        DeepseekVLV2ForCausalLM Dots3NoteForCausalLM Ernie4_5_VLMoeForConditionalGeneration
-        Gemma4UnifiedForConditionalGeneration Glm5NextForCausalLM HYV4FlashForCausalLM
-        HYV4FlashVLForConditionalGeneration InternS1ForConditionalGeneration InternS1ProForConditionalGeneration
-        InternS2PreviewForConditionalGeneration K2HorizonForCausalLM KimiK25ForConditionalGeneration
-        KimiK31ForConditionalGeneration KimiK3ForConditionalGeneration KimiLinearForCausalLM
-        KimiVLForConditionalGeneration MiMoV2FlashForCausalLM MiMoV2ForCausalLM MiMoV2OmniForCausalLM
-        MiniCPMV4_7ForConditionalGeneration MiniMaxM3SparseForCausalLM MiniMaxM3SparseForConditionalGeneration
-        MistralLarge3ForCausalLM MistralLarge4ForCausalLM Ovis2_6_MoeForCausalLM PanguProMoEV2ForCausalLM
-        PanguUltraMoEForCausalLM Qwen3OmniMoeThinkerForConditionalGeneration Qwen4MoeForConditionalGeneration
-        Step3TextForCausalLM Step3VLForConditionalGeneration Step3p5ForCausalLM Step3p7ForConditionalGeneration
-        Step5ForCausalLM Step5ForConditionalGeneration UnlimitedOCR2TextForCausalLM UnlimitedOCRForCausalLM
-        ZayaForCausalLM
+        DeepseekOCRForCausalLM DeepseekV41ForCausalLM DeepseekVLV2ForCausalLM Dots3NoteForCausalLM
+        Ernie4_5_VLMoeForConditionalGeneration Gemma4UnifiedForConditionalGeneration Glm5NextForCausalLM
+        HYV4FlashForCausalLM HYV4FlashVLForConditionalGeneration InternS1ForConditionalGeneration
+        InternS1ProForConditionalGeneration InternS2PreviewForConditionalGeneration K2HorizonForCausalLM
+        KimiK25ForConditionalGeneration KimiK31ForConditionalGeneration KimiK3ForConditionalGeneration
+        KimiLinearForCausalLM KimiVLForConditionalGeneration MiMoV2FlashForCausalLM MiMoV2ForCausalLM
+        MiMoV2OmniForCausalLM MiniCPMV4_7ForConditionalGeneration MiniMaxM3SparseForCausalLM
+        MiniMaxM3SparseForConditionalGeneration MistralLarge3ForCausalLM MistralLarge4ForCausalLM Ovis2_6_MoeForCausalLM
+        PanguProMoEV2ForCausalLM PanguUltraMoEForCausalLM Qwen3OmniMoeThinkerForConditionalGeneration
+        Qwen4MoeForConditionalGeneration Step3TextForCausalLM Step3VLForConditionalGeneration Step3p5ForCausalLM
+        Step3p7ForConditionalGeneration Step5ForCausalLM Step5ForConditionalGeneration UnlimitedOCR2TextForCausalLM
+        UnlimitedOCRForCausalLM ZayaForCausalLM
     """,
 }
 

@@ -32,6 +32,23 @@ def test_a_served_class_has_a_tiny_model():
     assert all(verdict_on(name).family for name in TINY)
 
 
+@pytest.mark.parametrize(
+    ("name", "fields", "sizes"),
+    [
+        ("GraniteMoeHybridForCausalLM", {"layer_types": ["mamba"], "mamba_d_state": 64}, {"state_bytes": 4 * 256 * 68}),
+        ("Lfm2MoeForCausalLM", {"layer_types": ["conv"]}, {"state_bytes": 2 * 128 * 3}),
+        ("Lfm2MoeForCausalLM", {"layer_types": ["full_attention"]}, {}),
+        (
+            "Gemma4ForCausalLM",
+            {"layer_types": ["full_attention"], "num_global_key_value_heads": 2, "attention_k_eq_v": True},
+            {"kv_values": 2 * 2 * 512},
+        ),
+    ],
+)
+def test_the_plan_is_told_of_a_layers_own_cache(name, fields, sizes):
+    assert verdict_on(name).family.cache_sizes({"hidden_size": 128} | fields, 0) == sizes
+
+
 def config_of(tmp_path, name, **changes):
     config = json.loads((tiny_model("qwen3moe").folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": name and [name]} | changes))

@@ -25,7 +25,8 @@ def test_logprobs_are_transformers_in_float32(name, transposes, device, tmp_path
 
     differences, without_experts = in_a_fork(compare, name, tmp_path, "float32", transposes)
 
-    assert max(differences) < 1e-3 and median(without_experts) > 0.1
+    stays_in_16_bits = transposes or "Llama4" in name  # experts that Strata transposes keep the file's type
+    assert max(differences) < (0.03 if stays_in_16_bits else 1e-3) and median(without_experts) > 0.1
 
 
 @pytest.mark.parametrize("name", IN_16_BITS)

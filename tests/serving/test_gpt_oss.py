@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.harness.metrics import metric, wait_until
+from tests.serving.test_stages import stage_flags
 from tests.support.random_models import differences, prompt_of
 from tests.support.serving import TOLERANCE, serving
 from tests.support.tiny_gpt_oss import NUM_EXPERTS, NUM_LAYERS, WINDOW, reference_model, tiny_gpt_oss
@@ -51,12 +52,22 @@ def test_logprobs_match_transformers(form, lanes, device, tmp_path):
 
 
 @pytest.mark.slow
-def test_on_a_simulated_card(device, tmp_path):
+@pytest.mark.parametrize("worker", ["simulated_card.SimulatedWorker", "simulated_helper.SimulatedHelpedWorker"])
+def test_on_simulated_cards(worker, device, tmp_path):
     if device.type == "cuda":
         pytest.skip("a real card runs the test above")
-    flags = ["--worker-cls", "tests.support.simulated_card.SimulatedWorker", "--strata-cache", "160KiB"]
+    flags = ["--worker-cls", f"tests.support.{worker}", "--strata-cache", "600KiB"]
     flags += ["--max-model-len", "64", "--max-num-seqs", "1", "--max-num-batched-tokens", "16", *LANES["link"]]
 
     with serving(tiny_gpt_oss("mxfp4"), tmp_path, *flags, env={"FAULTS": str(tmp_path)}) as (server, endpoint):
         assert worst_difference(endpoint, reference_model("mxfp4"), prompt_of(2 * WINDOW + 3), 3) < TOLERANCE
-        wait_until(lambda: metric(server.url, "strata_routed_experts_total", source="fetched") > 0)
+        wait_until(
+            lambda: metric(server.url, "strata_routed_experts_total", gpu="4" if "helper" in worker else "3") > 0
+        )
+
+
+@pytest.mark.slow
+def test_in_two_stages(tmp_path):
+    flags = [*stage_flags("1"), "--max-model-len", "256"]
+    with serving(tiny_gpt_oss("q8_0.gguf"), tmp_path, *flags) as (_, endpoint):
+        assert worst_difference(endpoint, reference_model("q8_0.gguf"), prompt_of(3 * WINDOW), 3) < TOLERANCE

@@ -4,6 +4,7 @@ from strata_vllm.engine.worker import StrataWorker  # isort: skip
 
 from strata_kernels.experts import compute
 from strata_kernels.matmul.dense import Tiling
+from strata_kernels.matmul.tiles import units_per_tile
 from strata_vllm.engine import build
 from strata_vllm.engine.warmup import prompts, sequence
 from strata_vllm.experts import budgeted_store
@@ -42,7 +43,8 @@ class SimulatedWorker(Faulty, StrataWorker):
         return self._host_driver
 
     def _use_quick_kernels(self):
-        compute.matvec_tiling = lambda qtype, num_columns: Tiling(128, 4, 4)  # the interpreter pays by the program
+        # The interpreter pays by the program.
+        compute.matvec_tiling = lambda *matrix: Tiling(128, units_per_tile(*matrix, 4), 4)
         compute.ExpertPass.run_window = compute.ExpertPass.run_pairs  # whose programs can be made that large
 
     def _warm_up_shapes(self, runtime, longest):

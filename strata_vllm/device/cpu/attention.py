@@ -1,6 +1,7 @@
 """Paged causal attention in plain torch. The cache is [blocks, KV heads, tokens in a block, key and value]."""
 
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -27,6 +28,10 @@ def each_request(step: CommonAttentionMetadata, block_size: int) -> Iterator[tup
             yield tokens, step.block_table_tensor[request, : -(-length // block_size)].long(), length
 
 
+class _Step(CommonAttentionMetadata):
+    """Chunked attention adds an attribute, for which vLLM's own class has no slot."""
+
+
 class TorchAttentionBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in vLLM
         super().__init__(*args, **kwargs)
@@ -34,7 +39,7 @@ class TorchAttentionBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Any:
-        return common_attn_metadata
+        return _Step(**{each.name: getattr(common_attn_metadata, each.name) for each in fields(_Step) if each.init})
 
 
 class TorchAttention(CPUAttentionBackendImpl):
