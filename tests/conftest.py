@@ -7,6 +7,7 @@ import torch
 
 HAS_GPU = torch.cuda.is_available()
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
+os.environ["USE_HUB_KERNELS"] = "NO"  # references come from transformers' own code, not from kernels that it downloads
 # Tests share few cores, and OpenMP's threads spin for each other there: a ten-second job then takes minutes.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

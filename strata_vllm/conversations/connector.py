@@ -137,6 +137,7 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, output: KVConnectorOutput) -> None:
         for name in output.finished_recving or ():
             if conversation := self._conversations.get(name):
+                conversation.request.has_failed_kv_load = False  # or vLLM would not let it look a second time
                 if name in output.failed_recving:
                     conversation.num_failures += 1
                 else:
