@@ -21,13 +21,15 @@ def apply() -> None:
     @replace(TokenizeParams, "_token_len_check", expects=("tokens",))
     def token_len_check(stock: Any, self: TokenizeParams, tokenizer: Any, tokens: Any) -> Any:
         if _must_leave_room(self) and len(tokens) >= self.max_total_tokens:
-            raise _too_long(self, len(tokens), "input tokens")
+            raise too_long(self.max_total_tokens, len(tokens), "input tokens")
         return stock(self, tokenizer, tokens)
 
     @replace(TokenizeParams, "_text_len_check", expects=("text",))
     def text_len_check(stock: Any, self: TokenizeParams, tokenizer: Any, text: str) -> str:
         if tokenizer and _must_leave_room(self) and len(text) > self.max_total_tokens * tokenizer.max_chars_per_token:
-            raise _too_long(self, -(-len(text) // tokenizer.max_chars_per_token), "input tokens or more")
+            raise too_long(
+                self.max_total_tokens, -(-len(text) // tokenizer.max_chars_per_token), "input tokens or more"
+            )
         return stock(self, tokenizer, text)
 
 
@@ -36,9 +38,9 @@ def _must_leave_room(params: TokenizeParams) -> bool:
     return is_bounded and params.max_output_tokens != 0
 
 
-def _too_long(params: TokenizeParams, count: int, unit: str) -> VLLMValidationError:
+def too_long(context: int, count: int, unit: str) -> VLLMValidationError:
     return VLLMValidationError(
-        f"This model's maximum context length is {params.max_total_tokens} tokens. However, your prompt contains "
+        f"This model's maximum context length is {context} tokens. However, your prompt contains "
         f"{count} {unit}, which leaves no room for a reply. Please reduce the length of the input prompt.",
         parameter="input_tokens",
         value=count,

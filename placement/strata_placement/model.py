@@ -46,6 +46,8 @@ class Model:
     attended_tokens: int | None = None  # that sparse attention picks for each token, if its KV can be paged
     draft: Layer | None = None  # the MTP block, which shares the head and the embedding
     num_draft_layers: int = 1  # a block with more experts than the model's layers is held as several
+    picture_tokens: int = 0  # the most of one picture, if there is a tower
+    picture_bytes: int = 0  # that the tower borrows for such a one, on the first stage
 
     @property
     def layers_with_draft(self) -> tuple[Layer, ...]:

@@ -79,6 +79,8 @@ class Plan:
     ram_cache_bytes: int = 0  # for idle conversations
     kv_paging: KvPaging | None = None
     kv_ram_bytes: int = 0  # for that
+    picture_tokens: int = 0  # as in the model
+    picture_bytes: int = 0
     idle: tuple[int, ...] = ()  # the rig's GPUs that have no role, counted through all nodes
     runners_up: tuple["Plan", ...] = ()
     reasons: tuple[str, ...] = ()

@@ -55,6 +55,6 @@ def plan_without_cards(problem: Problem) -> Plan:
     return Plan(
         model.name, problem.workload, context, context, tuple(stages), (), CHUNK, drafts, ram_bytes,
         expert_bytes - ram_bytes, problem.cpu_threads(len(stages)), problem.max_num_seqs, predicted=None,
-        ram_budgets=budgets, reasons=(_REASON,),
+        ram_budgets=budgets, reasons=(_REASON,), picture_tokens=model.picture_tokens, picture_bytes=model.picture_bytes,
         ram_cache_bytes=ram_cache(problem, len(stages), drafts > 0, model.dense_bytes + kv_bytes),
     )  # fmt: skip

@@ -24,6 +24,8 @@ def fit(
     messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
     if not rules.shows_tool_references:
         messages = [_name_tool_references(each) for each in messages]
+    if rules.shows_tool_pictures:
+        messages = _return_pictures(messages)
     if may_spell_tools and not rules.shows_tools:
         messages = spelled_tools.spell_out(messages, arguments.get("tools"))
     if not rules.takes_late_system:
@@ -72,6 +74,19 @@ def _join_users(messages: list[Json]) -> list[Json]:
             message = message | {"content": _join(joined.pop()["content"], message["content"])}
         joined.append(message)
     return joined
+
+
+def _return_pictures(messages: list[Json]) -> list[Json]:
+    """vLLM and clients send a tool's pictures as a user's message after its result, which would be a new question."""
+    placed: list[Json] = []
+    for message in messages:
+        content = message.get("content")
+        has_only_pictures = isinstance(content, list) and {part["type"] for part in content} == {"image"}
+        if has_only_pictures and message["role"] == "user" and placed and placed[-1]["role"] == "tool":
+            placed[-1] = placed[-1] | {"content": _join(placed[-1]["content"], content)}
+        else:
+            placed.append(message)
+    return placed
 
 
 def _name_tool_references(message: Json) -> Json:

@@ -12,6 +12,7 @@ from strata_vllm.api.dialects.chat import Chat
 from strata_vllm.api.dialects.dialect import Dialect, Limits
 from strata_vllm.api.dialects.messages import Messages
 from strata_vllm.api.dialects.responses import Responses
+from strata_vllm.pictures.processor import settings_of
 
 KEEP_ALIVE_SECONDS = 15.0  # agents give up on a stream that is silent for five minutes, and proxies after one
 _ROUTES: dict[str, type[Dialect]] = {
@@ -35,7 +36,8 @@ class Gateway:
         except ClientDisconnect:
             return
         config = scope["app"].state.vllm_config
-        dialect = kind(Limits(config.model_config.max_model_len, getattr(config.reasoning_config, "enabled", False)))
+        reasons, sees = getattr(config.reasoning_config, "enabled", False), bool(settings_of(config.model_config))
+        dialect = kind(Limits(config.model_config.max_model_len, reasons, sees))
         body = dialect.map_body(body)
         MutableHeaders(scope=scope)["content-length"] = str(len(body))
         unread: list[Message] = [{"type": "http.request", "body": body}]

@@ -7,6 +7,7 @@ from strata_patches import (
     answer_start,
     chat_template,
     chat_tokens,
+    foreign_features,
     harmony_replies,
     inline_system,
     loose_tools,
@@ -23,6 +24,7 @@ def patch_routes() -> None:
     reads_spelled_calls = os.environ.get(defaults.TOOL_PARSER) == parsers.HERMES
     chat_template.apply(functools.partial(conversation.fit, may_spell_tools=reads_spelled_calls))
     chat_tokens.apply(known_tokens.encode)
+    foreign_features.apply()
     inline_system.apply()
     prompt_length.apply()
     raw_grammars.apply()

@@ -26,6 +26,7 @@ class TemplateRules:
     needs_user: bool = False
     shows_tools: bool = True
     shows_tool_references: bool = True
+    shows_tool_pictures: bool = False
     efforts: tuple[str, ...] = ()  # from the least; none if any will do
     takes_no_effort: bool = True
 
@@ -60,6 +61,7 @@ def rules_of(template: str) -> TemplateRules:
         needs_user=not keeps("assistant"),
         shows_tools="probe_tool" in (_render(template, "user", tools=[_TOOL]) or "probe_tool"),
         shows_tool_references="tool_reference" in template,
+        shows_tool_pictures=_shows_tool_pictures(template),
         efforts=_known_efforts(template),
         takes_no_effort=_render(template, "user", reasoning_effort="none", enable_thinking=False) is not None,
     )
@@ -70,6 +72,12 @@ def openings(template: str) -> list[str]:
     question, found, _ = (_render(template, "system user") or "").partition(_words(0))[2].partition(_words(1))
     chats = (_render(template, roles) or "" for roles in ("user", "user assistant user"))
     return [question if found else "", *(text.partition(_words(0))[2] for text in chats)]
+
+
+def _shows_tool_pictures(template: str) -> bool:
+    text = {"type": "text", "text": _words(2)}
+    shown, plain = (_render(template, "user assistant tool", parts) for parts in ([text, {"type": "image"}], [text]))
+    return None not in (shown, plain) and shown != plain and "'type'" not in str(shown)  # which a printed list has
 
 
 def _known_efforts(template: str) -> tuple[str, ...]:
@@ -91,8 +99,9 @@ def _words(index: int) -> str:
     return f"Probe{index}"
 
 
-def _render(template: str, roles: str, **variables: Any) -> str | None:
+def _render(template: str, roles: str, last_content: Any = None, **variables: Any) -> str | None:
     messages = [{"role": role, "content": _words(index)} for index, role in enumerate(roles.split())]
+    messages[-1]["content"] = last_content or messages[-1]["content"]
     try:
         (text,), _ = render_jinja_template(
             [messages], chat_template=template, add_generation_prompt=True, bos_token="", eos_token="", **variables

@@ -31,6 +31,9 @@ from strata_vllm.layers.fusing import fuse_decode
 from strata_vllm.layers.weights import ModelWeights, RunExperts
 from strata_vllm.memory.manager import VramManager
 from strata_vllm.models.common.checkpoint import Checkpoint
+from strata_vllm.models.common.handover import take_over_tower
+from strata_vllm.pictures.in_steps import PicturesInSteps
+from strata_vllm.pictures.positions import positions_of
 from strata_vllm.spec.launch import AssignedCard, Launch
 from strata_vllm.stages.gauge import StageGauge
 from strata_vllm.stages.stage import Stage
@@ -84,7 +87,7 @@ def build(
     stage = None
     if len(launch.stages) > 1:
         stage = Stage(launch.stages, rank, stock.runner, host.team, lane.wake if lane else None)
-    runtime = Runtime(launch, stock, weights, host, compute, stage, compilers)
+    runtime = Runtime(launch, stock, weights, host, compute, stage, compilers, _pictures(launch, checkpoint, stock))
     # vLLM builds the layers first, and what runs their experts needs to know every one of them.
     weights.run_experts = for_every_layer(runtime, compute.experts if isinstance(compute, OnCard) else compute)
     seeded_drafts.apply(accept_drafts)
@@ -113,6 +116,15 @@ def for_every_layer(runtime: Runtime, run: RunExperts) -> RunExperts:
         return run(layer, x, ids, weights, shared)
 
     return run_layer
+
+
+def _pictures(launch: Launch, checkpoint: Checkpoint, stock: Stock) -> PicturesInSteps | None:
+    if not launch.pictures:
+        return None
+    stock.runner.get_model().get_mrope_input_positions = positions_of  # every stage needs those
+    if not stock.runner.is_first_pp_rank:
+        return None
+    return PicturesInSteps(take_over_tower(launch.model, checkpoint, launch.pictures), stock.runner)
 
 
 def _on_card(

@@ -185,6 +185,8 @@ class ElasticSteps(Steps):
         """Run nothing, but let the runner forget the requests that have ended."""
         endings = SchedulerOutput.make_empty()
         endings.finished_req_ids, endings.preempted_req_ids = step.finished_req_ids, step.preempted_req_ids
+        if self._runtime.pictures:
+            self._runtime.pictures.forget_ended(step)
         output = self._stock.execute(endings)
         return None if step.total_num_scheduled_tokens else output
 

@@ -1,4 +1,4 @@
-"""Tells vLLM of Strata's quantization method, loaders, embedding, head and speculative method."""
+"""Tells vLLM of Strata's quantization method, loaders, embedding, head, speculative method and pictures."""
 
 from functools import cache
 
@@ -13,6 +13,7 @@ from strata_vllm.layers.embedding import HostEmbedding, SharedHead
 from strata_vllm.layers.gguf_loader import GgufLoader
 from strata_vllm.layers.quant_config import StrataQuantConfig
 from strata_vllm.layers.safetensors_loader import SafetensorsLoader
+from strata_vllm.pictures import processor
 
 
 @cache
@@ -23,5 +24,6 @@ def register() -> None:
     VocabParallelEmbedding.register_oot(HostEmbedding, name="VocabParallelEmbedding")
     ParallelLMHead.register_oot(SharedHead, name="ParallelLMHead")
     register_speculative_method(METHOD, DraftMethod)
+    processor.register()
     window_graphs.apply(is_in_use)
     engine_ready.apply("meet_workers")

@@ -15,6 +15,7 @@ from strata_vllm.experts.cpu_runner import CpuExperts
 from strata_vllm.experts.gpu_runner import GpuExperts
 from strata_vllm.layers.weights import ModelWeights
 from strata_vllm.memory.manager import VramManager
+from strata_vllm.pictures.in_steps import PicturesInSteps
 from strata_vllm.spec.launch import Assignment, Launch
 from strata_vllm.stages.stage import Stage
 
@@ -66,6 +67,7 @@ class Runtime:
     compute: OnCard | CpuExperts
     stage: Stage | None  # if there are several
     compilers: Compilers
+    pictures: PicturesInSteps | None = None  # of the first stage, if there is a tower
 
     @property
     def assignment(self) -> Assignment:

@@ -109,6 +109,12 @@ class SyncStrataScheduler(ContinuingScheduler):
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
         return outputs
 
+    def _try_schedule_encoder_inputs(
+        self, request: Request, num_computed_tokens: int, num_new_tokens: int, budget: int, **options: Any
+    ) -> tuple[list[int], int, int, list[int], list[int]]:
+        """The worker reads a picture when a step reaches it, so a picture neither cuts a chunk nor waits."""
+        return [], num_new_tokens, budget, [], []
+
     @property
     def _num_seated(self) -> int:
         return len(self.running) + self.num_waiting_for_streaming_input

@@ -1,5 +1,6 @@
 """Runs steps as they come. With no card, nothing more is needed."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -56,6 +57,9 @@ class Steps:
             self.ram_kv.before_step(step)
         if notes and notes.state_saves and self._runtime.stage and self._runtime.stage.is_ahead:
             self.mover.copy([copy for of_token in notes.state_saves for copy in of_token])
+        if (pictures := self._runtime.pictures) and (parts := pictures.follow(step)):
+            with pictures.placed(parts, self._lend_to_tower):
+                return self._stock.execute(step)
         return self._stock.execute(step)
 
     def confirm(self, step: SchedulerOutput) -> bool:
@@ -89,3 +93,6 @@ class Steps:
 
     def _make_room(self, step: SchedulerOutput) -> None:
         """RAM is there already."""
+
+    def _lend_to_tower(self, num_bytes: int) -> AbstractContextManager[None]:
+        return card.memory.lending_to_tower(num_bytes) if (card := self._runtime.card) else nullcontext()

@@ -56,6 +56,8 @@ class StrataWorker(StockWorker):
 
     def init_device(self) -> None:
         launch = self._launch = self.read_launch()
+        if launch.pictures:  # or vLLM would build a tower on the card, and embed every step outside its graph
+            self.model_config.multimodal_config.language_model_only = True
         self._gauges = open_gauges(launch, self.rank, self.open_card)
         self._checkpoint = take_over_checkpoint(launch.model, wants_draft=self.rank == len(launch.stages) - 1)
         self._checkpoint.family.patch_vllm(has_gpu=not current_platform.is_cpu())

@@ -15,6 +15,7 @@ from strata_vllm.device.cards import visible_cards
 from strata_vllm.launch import drafting, plan_note
 from strata_vllm.launch.backends import check_kv_type
 from strata_vllm.launch.finding.locate import open_checkpoint
+from strata_vllm.launch.finding.tower import with_tower
 from strata_vllm.launch.needs import check_files, check_needs
 from strata_vllm.launch.nodes import addresses
 from strata_vllm.launch.nodes.roles import check_role
@@ -66,6 +67,8 @@ def decide(args: Any, settings: Settings) -> tuple[Checkpoint, list[Plan]]:
         return plans
 
     def check_headers(headers: Checkpoint) -> None:
+        if settings.mmproj != "auto":
+            with_tower(headers, settings.mmproj, settings.picture_tokens)
         if args.nnodes == 1:  # several meet only once each has its files
             plan_for(drafting.required_draft(as_asked(headers), settings), state_dir=None)
 
@@ -74,12 +77,14 @@ def decide(args: Any, settings: Settings) -> tuple[Checkpoint, list[Plan]]:
         found = open_checkpoint(
             args.model,
             mtp=settings.draft_source,
+            mmproj=settings.mmproj,
             revision=args.revision,
             token=args.hf_token,
             download_dir=args.download_dir,
             check=check_headers,
         )
         checkpoint = drafting.find_draft(as_asked(found), settings)
+        checkpoint = with_tower(checkpoint, settings.mmproj, settings.picture_tokens)
         plans = plan_for(checkpoint, settings.state_dir)
         plan_note.leave(lambda: plan_note.PlanNote(checkpoint.spec, planner.offer(checkpoint, checkpoint.spec), plans))
     for plan in plans:

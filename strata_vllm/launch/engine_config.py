@@ -15,7 +15,7 @@ from strata_placement.cost.calibration import DISK_BOUND_SHARE
 from strata_placement.ledger import DRAFTED_GRAPH_SIZES, GRAPH_SIZES, PROMPT_GRAPH_SIZES, graph_sizes
 from strata_placement.plan import Plan
 from strata_placement.rig import Capability
-from strata_vllm.launch import command_line, disk_cache, drafting, replicas, shown_cards
+from strata_vllm.launch import command_line, disk_cache, drafting, pictures, replicas, shown_cards
 from strata_vllm.launch.assigning import make_launch
 from strata_vllm.launch.backends import choose_backends
 from strata_vllm.launch.deciding import decide
@@ -32,12 +32,14 @@ from strata_vllm.system import refusals
 
 def prepare(args: Any, settings: Settings) -> ModelSpec:
     """`args` is vLLM's EngineArgs, or the namespace that becomes it."""
-    settings = drafting.adopt_speculative_config(args, settings)
+    settings = pictures.adopt_vllms_flags(args, drafting.adopt_speculative_config(args, settings))
     checkpoint, plans = decide(args, settings)
     if settings.disk_cache:
         disk_cache.add_connector(args, checkpoint, settings.disk_cache)
     files = hand_over_checkpoint(checkpoint, args.hf_overrides if checkpoint.overrides else None)
     launches = [make_launch(plan, files, settings, args.node_rank, args.data_parallel_size > 1) for plan in plans]
+    told = {"pictures": pictures.describe(args, checkpoint, settings)}
+    launches = [each.model_copy(update=told) for each in launches]
     # The context is fitted to the one that is attached here.
     min(launches, key=lambda each: each.kv_paging.ram_tokens if each.kv_paging else math.inf).attach(args)
     plan = max(plans, key=lambda each: each.largest_chunk)  # in all else that vLLM is told, they are alike
@@ -77,6 +79,7 @@ def finish(config: VllmConfig) -> VllmConfig:
     exposition.share_with_workers()
     refusals.collect_in(exposition.workers_folder())
     fit_context_to_ram(config)
+    pictures.admit(config)
     disk_cache.choose_folder(config)
     tokenizer_copies.apply()
     # Unset, SIGTERM kills the engine at once, before it has saved its profile and the last conversation.

@@ -10,6 +10,7 @@ from strata_placement.options import DEFAULT_RESERVE, MOST_DRAFT_TOKENS, GpuChoi
 from strata_placement.sizes import parse_size
 from strata_vllm.launch import values
 from strata_vllm.launch.flags import Flag, Flags
+from strata_vllm.spec.pictures import DEFAULT_TOKENS
 
 KEY = "strata"
 AUTO = ("auto",)
@@ -104,7 +105,7 @@ class Settings(Flags):
         "auto|off|PATH|REPO[:QUANT]",
         "The MTP block that drafts tokens. Without this, auto: the model's own, or an mtp-*.gguf beside it, if the "
         "plan says that it pays.",
-        values.mtp, is_planned=True,
+        values.companion, is_planned=True,
     )] = "auto"
     draft_tokens: Annotated[int | None, Flag(
         "auto|N",
@@ -117,6 +118,16 @@ class Settings(Flags):
         "Drop a draft, and those after it, if the MTP block gives it less than this probability. Without this, 0.",
         values.fraction, is_not=f"a probability. Write {_FRACTION}",
     )] = 0.0
+    mmproj: Annotated[str, Flag(
+        "auto|off|PATH|REPO[:QUANT]",
+        "The vision tower that reads pictures. Without this, auto: the one in the model's safetensors, or an "
+        "mmproj-*.gguf beside its GGUF or in its repository.",
+        values.companion, is_planned=True,
+    )] = "auto"
+    picture_tokens: Annotated[int, Flag(
+        "N", f"The most tokens of one picture. A larger one is scaled down. Without this, {DEFAULT_TOKENS}.",
+        is_not="a whole number from 256 to 16,384", is_planned=True,
+    )] = Field(default=DEFAULT_TOKENS, ge=256, le=16384)
     disk_cache: Annotated[int | None, Flag(
         "SIZE|off",
         "Keep up to this much of conversations' KV and recurrent state in the state folder, for later requests "

@@ -16,7 +16,7 @@ _OWN_STAGES = "--strata-gpus and --strata-split make the stages"
 _OWN_WEIGHTS = "Strata loads and places the weights itself"
 _OWN_KERNELS = "Strata's own kernels compute the experts"
 _ONE_BATCH = "a layer's experts are fetched for one batch at a time"
-_TEXT_ONLY = "Strata loads only a model's language part, so input is text"
+_OWN_TOWER = "Strata itself scales pictures and runs their tower, and takes no other media"
 _GENERATES = "Strata serves models that generate text"
 _OWN_CHUNK = "memory sets it for each step, up to --max-num-batched-tokens"
 _NO_ADAPTERS = "adapters cannot be applied to packed weights"
@@ -52,11 +52,11 @@ _ARGUMENTS: dict[str, tuple[tuple[Any, ...], str]] = {
     "model_impl": (("auto", "vllm"), "Strata runs vLLM's own model classes"),
     "runner": (("auto", "generate"), _GENERATES),
     "convert": (("auto", "none"), _GENERATES),
-    "enable_mm_embeds": ((False,), _TEXT_ONLY),
-    "mm_encoder_only": ((False,), _TEXT_ONLY),
-    "mm_processor_kwargs": (({},), _TEXT_ONLY),
-    "allowed_local_media_path": (("",), _TEXT_ONLY),
-    "ec_transfer_config": ((), _TEXT_ONLY),
+    "enable_mm_embeds": ((False,), _OWN_TOWER),
+    "mm_encoder_only": ((False,), _OWN_TOWER),
+    "mm_processor_kwargs": (({},), _OWN_TOWER),
+    "media_io_kwargs": (({},), _OWN_TOWER),
+    "ec_transfer_config": ((), _OWN_TOWER),
     "quantization": ((), _OWN_WEIGHTS),
     "quantization_config": ((), _OWN_WEIGHTS),
     "load_format": (("auto", "safetensors"), _OWN_WEIGHTS),
@@ -81,9 +81,9 @@ def refuse_unsupported(args: Any) -> None:
         value = getattr(args, name, None)
         if value is not None and value not in harmless:
             _refuse(f"--{name.replace('_', '-')}", reason)
-    limits = args.limit_mm_per_prompt.values()
+    limits = [limit for modality, limit in args.limit_mm_per_prompt.items() if modality != "image"]
     if any(limit.get("count", 1) if isinstance(limit, dict) else limit for limit in limits):
-        _refuse("--limit-mm-per-prompt above 0", _TEXT_ONLY)
+        _refuse("--limit-mm-per-prompt above 0 for other than image", _OWN_TOWER)
     if args.compilation_config.mode:
         _refuse("torch.compile (--compilation-config mode)", "it would find nothing to fuse")
     if args.compilation_config.cudagraph_mode in (CUDAGraphMode.PIECEWISE, CUDAGraphMode.FULL):

@@ -44,9 +44,9 @@ def fraction(text: str) -> str | float:
     return float(text[:-1]) / 100 if re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}%", text) else text
 
 
-def mtp(text: str) -> str:
+def companion(text: str) -> str:
     if not text:
-        raise ValueError("the value is empty. Write auto, off, or the path of a draft.")
+        raise ValueError("the value is empty. Write auto, off, or the path of a file.")
     if text.lower() in ("auto", *ON, *OFF):
         return "off" if text.lower() in OFF else "auto"
     return str(path(text)) if text[0] == "~" or os.path.exists(text) else text

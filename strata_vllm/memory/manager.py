@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
@@ -64,7 +65,7 @@ class VramManager:
         self._driver, self._experts, self._cache = driver, experts, experts.cache
         self.tiers, self._logged_chunk = Tiers(driver, experts), largest_chunk
         self._torch_at_rest = driver.torch_bytes()
-        self._logprob_bytes = self._caution_bytes = 0
+        self._logprob_bytes = self._caution_bytes = self._tower_bytes = 0
         self._had_prompt = False
         self._cautious_until, self._warning = 0.0, LowWarning(gauge.card)
         self._unusable_bytes, self._doubtful_until, self._doubt_seconds = 0, 0.0, CAUTION_SECONDS
@@ -110,6 +111,22 @@ class VramManager:
         elif has_prompt:
             self.guard()
 
+    @contextmanager
+    def lending_to_tower(self, num_bytes: int) -> Iterator[None]:
+        """Between `prepare` and its step. The tower is done before the step begins, so the step's loan serves both."""
+        needs_more = num_bytes > self.lent_bytes
+        self._driver.synchronize()
+        self._empty_torch()
+        self._tower_bytes = num_bytes
+        try:
+            self.pages_lent += self._rebalance() if needs_more else 0
+            yield
+        finally:
+            self._tower_bytes = 0
+        self._empty_torch()
+        if needs_more:
+            self._rebalance()
+
     def guard(self) -> None:
         """Give pages up if the card is under its reserve, and take them back if room has returned."""
         if not self.is_open:
@@ -139,7 +156,9 @@ class VramManager:
 
     def ledger(self, dense_bytes: int) -> Ledger:
         conversations, slots = self.kv.range.backed_bytes if self.kv else 0, self._cache.num_bytes
-        prompt = max(0, self._driver.torch_bytes() - self._torch_at_rest) if self.lent_tokens else 0
+        prompt = (
+            max(0, self._driver.torch_bytes() - self._torch_at_rest) if self.lent_tokens or self._tower_bytes else 0
+        )
         runtime = self.gauge.held_bytes() - dense_bytes - conversations - prompt - slots
         return Ledger(dense_bytes, runtime, conversations, prompt, slots, self.reserve)
 
@@ -192,7 +211,7 @@ class VramManager:
         growth = sum(len(kept - pages.backed) * pages.page_bytes for pages, kept in wanted)
         lendable = self._lendable(self.gauge.free_bytes()) - growth
 
-        self.lent_bytes = self._loan(lendable)
+        self.lent_bytes = max(self._loan(lendable), self._tower_bytes)
         if self.is_open:
             self._set_chunk(lendable + sum(len(kept) * pages.page_bytes for pages, kept in wanted))
             if self.lent_tokens > SMALLEST_CHUNK and self.lent_bytes > lendable + self.reserve:

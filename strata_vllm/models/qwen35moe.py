@@ -10,6 +10,7 @@ from strata_vllm.formats.gguf.weights import Transposition, Weight
 from strata_vllm.formats.hf_config import Config
 from strata_vllm.models.common.family import GgufFamily
 from strata_vllm.models.common.scope import Scope
+from strata_vllm.models.common.tower import Sight
 from strata_vllm.models.qwen3moe import read_sizes, take_mlp
 from strata_vllm.spec.model import Parsers
 
@@ -23,6 +24,7 @@ class Qwen35Moe(GgufFamily):
     parsers = Parsers(tools="qwen3_coder")
     splittings = {"qwen35": Splitting(word_pattern(r"\p{L}\p{M}"), is_nfc=True)}
     has_draft = has_offset_norms = True
+    sight = Sight("qwen3vl_merger", ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>"))
     gated_expert_block = "vllm.model_executor.models.qwen3_next:Qwen3NextSparseMoeBlock"
     published_draft = "Qwen3.6-35B-A3B", "ggml-org/Qwen3.6-35B-A3B-GGUF"
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from strata_placement.paging import KvPaging
+from strata_vllm.spec.pictures import Pictures
 
 KEY = "strata_launch"
 
@@ -30,6 +31,7 @@ class ModelFiles(_Frozen):
     overrides: dict[str, Any] | None
     has_draft: bool
     draft_files: tuple[OpenFile, ...]
+    tower_files: tuple[OpenFile, ...] = ()  # an mmproj's
 
 
 class AssignedCard(_Frozen):
@@ -88,6 +90,7 @@ class Launch(_Frozen):
     kv_resident: int | Literal["all"] | None = None
     kv_paging: KvPaging | None = None  # as planned
     node_ram_caches: tuple[int, ...] = ()  # each machine's part of that, if there are several
+    pictures: Pictures | None = None
     disk_cache: int | None
     state_dir: Path
     libggml: Path | None

@@ -20,7 +20,8 @@ CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messag
 def client_of(route):
     """The model has a context of 100 tokens, and does not reason."""
     app = Starlette(routes=[Route("/{path:path}", route, methods=["POST"])], middleware=[Middleware(gateway.Gateway)])
-    app.state.vllm_config = SimpleNamespace(model_config=SimpleNamespace(max_model_len=100), reasoning_config=None)
+    model = SimpleNamespace(max_model_len=100, multimodal_config=None)
+    app.state.vllm_config = SimpleNamespace(model_config=model, reasoning_config=None)
     return TestClient(app)
 
 

@@ -36,11 +36,11 @@ OPTIONAL = {
 
 
 @functools.cache
-def _models():
+def _models(*paths):
     """Each one's keys, its number of tensors and their descriptions."""
     models = []
-    for name in ARCHITECTURES:
-        reader = gguf.GGUFReader(tiny_model(name).gguf)
+    for path in paths or [tiny_model(name).gguf for name in ARCHITECTURES]:
+        reader = gguf.GGUFReader(path)
         keys = {key: (field.contents(), *field.types) for key, field in reader.fields.items() if key[:5] != "GGUF."}
         tensors = b"".join(part.tobytes() for tensor in reader.tensors for part in tensor.field.parts)
         models.append((keys, len(reader.tensors), tensors))
@@ -51,9 +51,10 @@ def originals():
     return [_header(*model) for model in _models()]
 
 
-def edited(data):
+def edited(data, *paths):
+    """Of one of these files, or else of a tiny model."""
     choices = atheris.FuzzedDataProvider(data)
-    keys, *tensors = choices.PickValueInList(_models())
+    keys, *tensors = choices.PickValueInList(_models(*paths))
     keys = dict(keys)
     known = {key.format(keys["general.architecture"][0]): entry for key, entry in OPTIONAL.items()} | keys
     while choices.remaining_bytes():

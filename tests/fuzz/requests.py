@@ -10,7 +10,7 @@ from strata_vllm.api.dialects.responses import Responses
 
 def read(data, folder):
     for dialect in (Chat, Messages, Responses):
-        mapped = dialect(Limits(context=100, reasons=True)).map_body(data)
+        mapped = dialect(Limits(context=100, reasons=True, sees=len(data) % 2 == 0)).map_body(data)
         assert mapped == data or isinstance(json.loads(mapped), dict)
 
 

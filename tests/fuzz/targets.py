@@ -38,7 +38,7 @@ from strata_vllm.launch.hooks import add_flags
 from strata_vllm.launch.settings import Limits, Settings
 from strata_vllm.models.common.checkpoint import describe_gguf
 from strata_vllm.models.common.gguf_model import open_gguf
-from tests.fuzz import headers, overrides, quantized, requests
+from tests.fuzz import headers, overrides, pictures, quantized, requests
 from tests.support.planning import alone, flash_next, parse_options
 
 GEOMETRY, SPAN, PAYLOAD = (3, 5), Span(16, b"key"), b"pay"
@@ -190,6 +190,8 @@ TARGETS = {
         lambda data, folder: read_gguf(headers.edited(data), folder), lambda: [bytes(40)], (StrataError, PlanError)
     ),
     "overrides": Target(overrides.read, lambda: [bytes(20)], (StrataError, PlanError)),
+    "mmproj": Target(pictures.read_mmproj, lambda: [bytes(20)], StrataError),
+    "picture": Target(pictures.read_picture, pictures.seeds, pictures.VLLMValidationError),
     "profile": Target(read_profile, profile_seeds, StrataError),
     "quantized": Target(quantized.read, lambda: [bytes(20)], (StrataError, PlanError)),
     "requests": Target(requests.read, requests.seeds, ()),

@@ -197,3 +197,20 @@ def test_memory_that_nvml_shows_and_the_card_refuses_is_not_counted_on():
     rig.memory.guard()
 
     assert rig.cache.num_bytes == full - 64 * BLOCK
+
+
+@pytest.mark.parametrize("num_tokens", [8, 300])
+def test_a_tower_borrows_only_while_it_runs_and_shares_its_steps_loan(rig, num_tokens):
+    rig.memory.prepare(num_tokens, True, 0)
+    loan, cached = rig.memory.lent_bytes, rig.cache.num_bytes
+
+    with rig.memory.lending_to_tower(200 * MIB):
+        assert 200 * MIB <= unused(rig) < 200 * MIB + PAGE_BYTES
+    assert (rig.memory.lent_bytes, rig.cache.num_bytes) == (loan, cached)
+    with rig.memory.lending_to_tower(loan):
+        assert rig.cache.num_bytes == cached
+
+    with pytest.raises(torch.OutOfMemoryError), rig.memory.lending_to_tower(200 * MIB):
+        raise torch.OutOfMemoryError
+    rig.memory.recover()
+    assert rig.memory.lent_bytes == 0

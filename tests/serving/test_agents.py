@@ -214,7 +214,7 @@ def test_a_valid_request_is_answered(client, name):
         (
             CHAT,
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": IMAGE}}]}]},
-            "m.gguf|modal",
+            "--strata-mmproj",
         ),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
     ],

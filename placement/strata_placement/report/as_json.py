@@ -19,6 +19,7 @@ def plan_as_json(plan: Plan) -> dict[str, Any]:
         **_layout(plan),
         "ram_cache_gib": round(plan.ram_cache_bytes / GIB, 3),
         "kv_paging": plan.kv_paging and asdict(plan.kv_paging) | {"ram_gib": round(plan.kv_ram_bytes / GIB, 3)},
+        "pictures": _pictures(plan) if plan.picture_tokens else None,
         **({"nodes": list(map(_node, plan.nodes))} if plan.nodes else {}),
         "idle": list(plan.idle),
         "runners_up": [_layout(other) for other in plan.runners_up],
@@ -57,6 +58,10 @@ def _layout(plan: Plan) -> dict[str, Any]:
         },
         "predicted": _rounded(asdict(plan.predicted)) if plan.predicted else None,
     }
+
+
+def _pictures(plan: Plan) -> dict[str, int]:
+    return {"most_tokens": plan.picture_tokens, "loan_mib": plan.picture_bytes // MIB}
 
 
 def _node(share: NodeShare) -> dict[str, Any]:

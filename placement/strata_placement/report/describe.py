@@ -42,6 +42,8 @@ def describe(forecast: Forecast) -> Plan:
         predicted=predicted,
         kv_paging=problem.paging,
         kv_ram_bytes=problem.kv_ram_bytes,
+        picture_tokens=problem.model.picture_tokens,
+        picture_bytes=problem.model.picture_bytes,
     )
 
 

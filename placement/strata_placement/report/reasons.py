@@ -22,6 +22,12 @@ def explain(plan: Plan, forecast: Forecast, candidates: Sequence[Candidate]) -> 
             f"Windows of {plan.draft_tokens // 2} drafts overlap: the first stage runs the next while the last is "
             "checked. The server does so only where it measures a gain."
         )
+    lendable = max(0, int(forecast.memory.room[0, 0] - forecast.memory.conversations[0, 0]))
+    if plan.picture_bytes > lendable:
+        yield (
+            f"With the context full, {plan.stages[0].card} can lend {format_size(lendable)}, so the largest pictures "
+            "may fail. Lower --strata-picture-tokens."
+        )
     if plan.disk_bytes:
         fix = "More RAM" if problem.options.ram is None else "A larger --strata-ram"
         size = format_size(plan.disk_bytes)

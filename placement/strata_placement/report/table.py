@@ -34,6 +34,11 @@ def format_plan(plan: Plan) -> str:
             f"KV: {format_size(plan.kv_ram_bytes)} of RAM for {paging.ram_tokens:,} tokens, with "
             f"{paging.resident_tokens:,} of each layer's in VRAM."
         )
+    if plan.picture_tokens:
+        lines.append(
+            f"Pictures: up to {plan.picture_tokens:,} tokens each. While it reads one, the tower borrows up to "
+            f"{format_size(plan.picture_bytes)} on {plan.stages[0].card.short_name}."
+        )
     lines += [
         f"  Node {node}: {format_size(share.ram_bytes)} of experts in RAM and {format_size(share.disk_bytes)} on disk; "
         f"{format_size(share.ram_cache_bytes)} for idle conversations; {share.cpu_threads} CPU threads."

@@ -27,7 +27,8 @@ class Chat(Dialect):
         is_question = [each["role"] for each in messages[-2:]] != ["tool", "user"]  # how clients send a tool's image
         for message in messages:
             if "content" in message and not (message is messages[-1] and message["role"] == "user" and is_question):
-                message["content"] = without_media(message["content"])
+                sees = self.limits.sees and message["role"] in ("user", "tool")
+                message["content"] = without_media(message["content"], sees=sees)
             for call in message.get("tool_calls") or ():
                 if custom := call.pop("custom", None):
                     arguments = encode_custom_tool_input(custom["input"])

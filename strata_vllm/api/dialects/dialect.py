@@ -9,14 +9,17 @@ from starlette.responses import Response
 
 from strata_vllm.api.errors import Json, Overflow
 
-_MEDIA = ("image", "document", "image_url", "file", "input_image", "input_file", "input_audio")
+_PICTURES = ("image", "image_url", "input_image")
+_OTHER_MEDIA = ("document", "file", "input_file", "input_audio")
 LEFT_OUT = "[An attachment is left out here: this model reads only text.]"
+UNREAD = "[An attachment is left out here: this model cannot read it.]"
 
 
 @dataclass(frozen=True)
 class Limits:
     context: int
     reasons: bool
+    sees: bool = False
 
 
 class Dialect(ABC):
@@ -66,12 +69,12 @@ def event(data: Json) -> bytes:
     return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n".encode()
 
 
-def without_media(content: Any, text_type: str = "text") -> Any:
+def without_media(content: Any, text_type: str = "text", sees: bool = False) -> Any:
     """For tools' results and earlier turns, which an agent sends again with every request: a 400 would be for good."""
     if not isinstance(content, list):
         return content
-    left_out = {"type": text_type, "text": LEFT_OUT}
-    return [left_out if isinstance(part, dict) and part.get("type") in _MEDIA else part for part in content]
+    left_out, kinds = {"type": text_type, "text": UNREAD if sees else LEFT_OUT}, _OTHER_MEDIA + _PICTURES * (not sees)
+    return [left_out if isinstance(part, dict) and part.get("type") in kinds else part for part in content]
 
 
 def with_grammar(description: str | None, grammar: Json) -> str:

@@ -50,9 +50,10 @@ class Messages(Dialect):
             body["tools"] = _map_tools(body["tools"], (body.get("tool_choice") or {}).get("name"))
         for message in (messages := body["messages"]):
             if isinstance(message["content"], list):
-                blocks = [_map_block(block) for block in message["content"]]
+                blocks = [_map_block(block, self.limits.sees) for block in message["content"]]
                 is_question = message is messages[-1] and all(block["type"] != "tool_result" for block in blocks)
-                message["content"] = blocks if is_question else without_media(blocks)
+                sees = self.limits.sees and message["role"] == "user"
+                message["content"] = blocks if is_question else without_media(blocks, sees=sees)
         return body
 
     def _map_thinking(self, body: Json) -> None:
@@ -92,10 +93,10 @@ def _map_tools(tools: list[Json], forced: str | None) -> list[Json]:
     return offered or tools
 
 
-def _map_block(block: Json) -> Json:
+def _map_block(block: Json, sees: bool) -> Json:
     match block:
         case {"type": "tool_result", "content": list(content)}:
-            return block | {"content": without_media([_map_block(each) for each in content])}
+            return block | {"content": without_media([_map_block(each, sees) for each in content], sees=sees)}
         case {"type": "document", "source": {"type": "text", "data": text} | {"type": "content", "content": text}}:
             return _text(block.get("title"), block.get("context"), text)
         case {"type": "search_result"}:

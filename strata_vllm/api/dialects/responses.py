@@ -108,12 +108,16 @@ class Responses(Dialect):
         elif kind == "reasoning":
             item.pop("encrypted_content", None)  # only the server that wrote it can read it
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            item["output"] = without_media(item["output"], "input_text")
+            item["output"] = without_media(item["output"], "input_text", self.limits.sees)
+            for part in item["output"] if isinstance(item["output"], list) else ():
+                if part.get("type") == "input_image":
+                    part["detail"] = part.get("detail") or "auto"  # vLLM requires it here
         elif kind == "message" and item.get("role") == "assistant" and isinstance(item["content"], list):
             text = "".join(part.get("text") or part.get("refusal") or "" for part in item["content"])
             item["content"] = [{"type": "output_text", "text": text}]  # vLLM reads only the first part
         elif kind == "message" and "content" in item and not keeps_media:
-            item["content"] = without_media(item["content"], "input_text")
+            sees = self.limits.sees and item.get("role") == "user"
+            item["content"] = without_media(item["content"], "input_text", sees)
         return item
 
 

@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from strata_vllm.launch.finding.draft import with_draft
     from strata_vllm.launch.finding.locate import previewing
     from strata_vllm.launch.finding.quants import each_quant
+    from strata_vllm.launch.finding.tower import with_tower
     from strata_vllm.launch.planning import Planner
     from strata_vllm.models.common.overriding import with_overrides
 
@@ -80,8 +81,9 @@ def run(args: argparse.Namespace) -> None:
                 else format_quants(args.model, quants)
             )
             return
-        preview = stack.enter_context(previewing(args.model, settings.draft_source))
-        _, plans = plan(preview.checkpoint, saves=args.strata_state_dir is not None)
+        preview = stack.enter_context(previewing(args.model, settings.draft_source, mmproj=settings.mmproj))
+        found = with_tower(preview.checkpoint, settings.mmproj, settings.picture_tokens)
+        _, plans = plan(found, saves=args.strata_state_dir is not None)
     _print_plans(plans, args.json)
 
 

@@ -32,6 +32,19 @@ def draft_bulk(file: str) -> tuple[int, bool]:
     return int(bits[0]) if bits else 32, "shared" not in file.lower()
 
 
+def is_named_as_tower(file: str) -> bool:
+    return "mmproj" in PurePosixPath(file.lower()).name
+
+
+def tower_rank(file: str) -> tuple[int, str]:
+    """Least for 16 bits, in which towers are trained, and then for more."""
+    return {"bf16": 0, "f16": 1, "f32": 2}.get(quant_name(PurePosixPath(file).name).lower(), 3), file
+
+
+def is_named_as_quant(folder: str) -> bool:
+    return bool(_QUANT.search(folder))
+
+
 def quant_name(model: str) -> str:
     """The last quant name in the path, so the file's own comes before its folder's. Failing that, the path."""
     return [model, *_QUANT.findall(model)][-1]

@@ -1,4 +1,4 @@
-"""Which of a repository's files make a model or its draft. Only their headers are fetched to tell."""
+"""Which of a repository's files make a model, its draft or its tower. Only their headers are fetched to tell."""
 
 import logging
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ from strata_vllm.formats.gguf.names import (
     first_shards,
     how_to_join,
     is_named_as_draft,
+    is_named_as_tower,
     list_quants,
     pieces_by_whole,
     quant_matches,
+    tower_rank,
 )
 from strata_vllm.formats.gguf.shards import Shards, hold_shards, read_shards, require_shards, shard_names
 from strata_vllm.formats.hub import HubError, Repository
@@ -26,10 +28,11 @@ from strata_vllm.models.common.checkpoint import Checkpoint, describe_gguf
 from strata_vllm.models.common.gguf_draft import read_draft
 from strata_vllm.models.common.gguf_model import GgufModel, open_gguf, read_gguf
 from strata_vllm.models.common.safetensors_model import open_safetensors, read_config
+from strata_vllm.models.common.tower import read_gguf_tower
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
-MOST_DRAFTS_TRIED = 8
+MOST_DRAFTS_TRIED = MOST_TOWERS_TRIED = 8
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")  # config, tokenizer and their code
 
 
@@ -86,6 +89,27 @@ def preview_draft(repository: Repository, quant: str | None, model: GgufModel, i
         raise StrataError(f"--strata-mtp: {refusals[0] if refusals else lack}")
     if refusals:
         logger.warning("A draft is not downloaded. %s", str(refusals[0]).replace(f"{repository.scratch}/", ""))
+    return None
+
+
+def preview_tower(repository: Repository, quant: str | None, model: GgufModel, is_asked_for: bool) -> Wanted | None:
+    """An mmproj that fits the model. A cached one comes first."""
+    names = sorted(filter(is_named_as_tower, first_shards(repository.listing.files)), key=tower_rank)
+    names = (next(quant_matches(names, quant), []) if quant else names)[:MOST_TOWERS_TRIED]
+    refusals = []
+    for name in dict.fromkeys([*_cached_among(repository, names), *names]):
+        try:
+            tower = read_gguf_tower(model, read_file_headers(repository, name))
+            return Wanted(repository, shard_names(name), Path(tower.paths[0]))
+        except HubError:
+            raise
+        except StrataError as error:
+            refusals.append(str(error).replace(f"{repository.scratch}/", ""))
+    if is_asked_for:
+        lack = f"{repository.listing.place} has no {'such ' * bool(quant)}mmproj file. Name a repository that has one."
+        raise StrataError(f"--strata-mmproj: {refusals[0] if refusals else lack}")
+    if refusals:
+        logger.warning("A tower is not downloaded. %s", refusals[0])
     return None
 
 

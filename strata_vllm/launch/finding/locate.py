@@ -1,4 +1,4 @@
-"""Which form of MODEL was given, and where its files and its draft's are."""
+"""Which form of MODEL was given, and where its files, its draft's and its tower's are."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.hub import HubError, Repository
-from strata_vllm.launch.finding.hub import Wanted, download_model, preview_draft, preview_model
+from strata_vllm.launch.finding.hub import Wanted, download_model, preview_draft, preview_model, preview_tower
 from strata_vllm.launch.finding.local import open_local
 from strata_vllm.models.common.checkpoint import Checkpoint
 
@@ -20,17 +20,19 @@ _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>.+))?")
 
 @dataclass(frozen=True)
 class Preview:
-    """The checkpoint's files, and its fetched draft, may be stand-ins that hold only their headers."""
+    """The checkpoint's files, and its fetched draft and tower, may be stand-ins that hold only their headers."""
 
     checkpoint: Checkpoint
     model: Wanted | None  # None if it is not from the hub
     draft: Wanted | None
+    tower: Wanted | None = None
 
 
 def open_checkpoint(
     model: str,
     *,
     mtp: str = "off",
+    mmproj: str = "off",
     revision: str | None = None,
     token: str | bool | None = None,
     download_dir: str | None = None,
@@ -38,24 +40,31 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Find MODEL, download it if need be, and check its headers. Raises StrataError if Strata cannot serve it.
 
-    `mtp` is --strata-mtp, for the draft to download. Before any download, `check` may refuse the model by its headers.
+    `mtp` and `mmproj` are Strata's flags, for the draft and the tower to download. Before any download, `check` may
+    refuse the model by its headers.
     """
-    with previewing(model, mtp, revision, token, download_dir) as preview:
-        checkpoint, parts = preview.checkpoint, [part for part in (preview.model, preview.draft) if part]
+    with previewing(model, mtp, revision, token, download_dir, mmproj) as preview:
+        checkpoint, parts = preview.checkpoint, list(filter(None, (preview.model, preview.draft, preview.tower)))
         if missing_bytes := sum(part.missing_bytes for part in parts):
             parts[0].repository.require_room(missing_bytes)
             check(checkpoint)
         checkpoint = download_model(checkpoint, preview.model) if preview.model else checkpoint
-        return replace(checkpoint, fetched_draft=preview.draft.download() if preview.draft else None)
+        draft, tower = (part.download() if part else None for part in (preview.draft, preview.tower))
+        return replace(checkpoint, fetched_draft=draft, fetched_tower=tower)
 
 
 @contextmanager
 def previewing(
-    model: str, mtp: str, revision: str | None = None, token: str | bool | None = None, download_dir: str | None = None
+    model: str,
+    mtp: str,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    download_dir: str | None = None,
+    mmproj: str = "off",
 ) -> Iterator[Preview]:
     """Nothing is downloaded but headers."""
     local = open_local(Path(os.path.expanduser(model)).absolute()) if model else None
-    if local and not hub_name(mtp):
+    if local and not hub_name(mtp) and not hub_name(mmproj):
         yield Preview(local, None, None)
         return
     with tempfile.TemporaryDirectory(prefix="strata-headers-") as scratch:
@@ -65,7 +74,9 @@ def previewing(
                 (local, None) if local else _preview_model(model, partial(repository, revision=revision))
             )
             draft = _preview_draft(checkpoint, wanted, mtp, partial(repository, revision=None))
-            yield Preview(replace(checkpoint, fetched_draft=draft.preview if draft else None), wanted, draft)
+            tower = _preview_tower(checkpoint, wanted, mmproj, partial(repository, revision=None))
+            draft_path, tower_path = (part.preview if part else None for part in (draft, tower))
+            yield Preview(replace(checkpoint, fetched_draft=draft_path, fetched_tower=tower_path), wanted, draft, tower)
 
 
 def preview_in(repository: Repository, file: str, mtp: str) -> Checkpoint:
@@ -115,9 +126,25 @@ def _preview_draft(
     if not gguf or not gguf.family.has_draft:
         return None
     if match:
-        is_models = model and model.repository.id == match["repo"]  # and so of its revision
-        source = model.repository if model and is_models else repository(match["repo"])
-        return preview_draft(source, match["quant"], gguf, is_asked_for=True)
+        return preview_draft(_named(match["repo"], model, repository), match["quant"], gguf, is_asked_for=True)
     if model and mtp == "auto" and not gguf.mtp:
         return preview_draft(model.repository, None, gguf, is_asked_for=False)
     return None
+
+
+def _preview_tower(
+    checkpoint: Checkpoint, model: Wanted | None, mmproj: str, repository: Callable[[str], Repository]
+) -> Wanted | None:
+    if not (checkpoint.gguf and checkpoint.family.sight):
+        return None
+    if match := hub_name(mmproj):
+        source = _named(match["repo"], model, repository)
+        return preview_tower(source, match["quant"], checkpoint.gguf, is_asked_for=True)
+    if model and mmproj == "auto":
+        return preview_tower(model.repository, None, checkpoint.gguf, is_asked_for=False)
+    return None
+
+
+def _named(name: str, model: Wanted | None, repository: Callable[[str], Repository]) -> Repository:
+    """The model's own is of its revision."""
+    return model.repository if model and model.repository.id == name else repository(name)

@@ -22,7 +22,7 @@ from strata_vllm.launch.settings import Settings
 from strata_vllm.models.common.checkpoint import Checkpoint
 
 _PACKAGES = ("strata_vllm", "strata_kernels", "strata_placement", "strata_patches")
-_SHARED_SETTINGS = ("split", "gpu_order", "workload", "cpu_share", "draft_tokens", "draft_min_p")
+_SHARED_SETTINGS = ("split", "gpu_order", "workload", "cpu_share", "draft_tokens", "draft_min_p", "picture_tokens")
 # The other nodes take these from the first.
 ADOPTED_ARGUMENTS = ("reasoning_parser", "reasoning_config", "tokenizer_mode", "disable_log_stats")
 # Where a node finds its files, its own hardware, and what only the first one's API server reads.
@@ -44,6 +44,7 @@ class Introduction(BaseModel):
     software: dict[str, str]
     model: list[File]
     draft: list[File]
+    tower: list[File] = []
     tokenizer: list[File]
     reasoning_plugin: list[File]
     flags: dict[str, str]
@@ -64,6 +65,7 @@ class Introduction(BaseModel):
             software=software | {"Strata's code": _code_digest()},
             model=[files[file] for file in checkpoint.files],
             draft=[files[file] for file in draft_files],
+            tower=[(file.name, sampled_digest(file)) for file in (checkpoint.tower.paths if checkpoint.tower else ())],
             tokenizer=_tokenizer_files(args, checkpoint),
             reasoning_plugin=_whole_files("--reasoning-parser-plugin", [args.reasoning_parser_plugin]),
             flags={flag: json.dumps(value, sort_keys=True, default=repr) for flag, value in flags.items()},
@@ -88,6 +90,7 @@ class Introduction(BaseModel):
         for what, our_files, their_files, fix in (
             ("the model's files", self.model, other.model, "Copy one machine's files to the others."),
             ("the MTP draft", self.draft, other.draft, "Give all the same, or all --strata-mtp off."),
+            ("the vision tower", self.tower, other.tower, "Give all the same, or all --strata-mmproj off."),
             ("the tokenizer", self.tokenizer, other.tokenizer, "Give all the same files, and the same --tokenizer."),
             ("--reasoning-parser-plugin", self.reasoning_plugin, other.reasoning_plugin, "Give all the same file."),
         ):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from strata_vllm.models.common.gguf_model import GgufModel
 from strata_vllm.models.common.overrides import Overrides
 from strata_vllm.models.common.quantized_model import QuantizedModel
 from strata_vllm.models.common.summing import Sizes, sum_up
+from strata_vllm.models.common.tower import Tower
 from strata_vllm.spec.model import ModelSpec
 
 
@@ -49,12 +50,17 @@ class Checkpoint:
     canonical_overrides: dict[str, Any] = field(default_factory=dict)
     config_before_overrides: Config | None = None
     quantized: QuantizedModel | None = field(default=None, repr=False)  # of safetensors
+    tower: Tower | None = None  # once one is chosen
+    fetched_tower: Path | None = None  # an mmproj from the hub, not yet chosen
 
     @cached_property
     def spec(self) -> ModelSpec:
         draft = self.draft
         num_draft_layers = len(draft.gguf.layers) if draft and draft.gguf else 1
-        return sum_up(self.path, self.family, self.config, self.sizes, draft.sizes if draft else None, num_draft_layers)
+        spec = sum_up(self.path, self.family, self.config, self.sizes, draft.sizes if draft else None, num_draft_layers)
+        if tower := self.tower:
+            return replace(spec, picture_tokens=tower.most_tokens, picture_bytes=tower.shape.loan(tower.most_tokens))
+        return spec
 
     @property
     def profile_name(self) -> str:

@@ -16,6 +16,7 @@ from strata_vllm.formats.gguf.tokenizer import Splitting
 from strata_vllm.formats.gguf.unfollowed import Rules
 from strata_vllm.formats.hf_config import Config, read_limit
 from strata_vllm.models.common.scope import Scope
+from strata_vllm.models.common.tower import Sight
 from strata_vllm.spec.model import Parsers
 
 
@@ -32,6 +33,7 @@ class Family:
     good_formats = "BF16 or FP16 safetensors"  # to advise, in place of one that is refused
     quantization_for_vllm: Config | None = None  # in place of config.json's, once Strata reads what is quantized
     has_draft = False  # whether Strata runs its MTP block
+    sight: Sight | None = None  # if Strata reads pictures for it
     # vLLM's classes, as module:name, for which `layers/` has quicker decode.
     gated_expert_block: str | None = None  # a softmax router, and a shared expert under a sigmoid gate
     hyper_connection: str | None = None

@@ -10,18 +10,21 @@ from strata_vllm.models.common.checkpoint import Checkpoint, describe_gguf, desc
 from strata_vllm.models.common.gguf_model import read_gguf
 from strata_vllm.models.common.overriding import with_overrides
 from strata_vllm.models.common.safetensors_model import describe_safetensors, describe_safetensors_draft
+from strata_vllm.models.common.tower import Tower, read_gguf_tower, read_safetensors_tower
 from strata_vllm.spec.launch import ModelFiles
+from strata_vllm.spec.pictures import Pictures
 
 
 def hand_over_checkpoint(checkpoint: Checkpoint, overrides: dict[str, Any] | None) -> ModelFiles:
     """`overrides` are as the user gave them."""
-    draft = checkpoint.draft
+    draft, tower = checkpoint.draft, checkpoint.tower
     return ModelFiles(
         is_gguf=checkpoint.gguf is not None,
         files=tuple(map(hand_over, checkpoint.files)),
         overrides=overrides,
         has_draft=draft is not None,
         draft_files=tuple(map(hand_over, draft.gguf.paths)) if draft and draft.gguf else (),
+        tower_files=tuple(map(hand_over, tower.paths)) if tower and checkpoint.gguf else (),
     )
 
 
@@ -36,6 +39,16 @@ def take_over_checkpoint(model: ModelFiles, wants_draft: bool) -> Checkpoint:
         checkpoint = describe_safetensors(files)
         draft = describe_safetensors_draft(checkpoint) if has_draft else None
     return replace(with_overrides(checkpoint, model.overrides), draft=draft)
+
+
+def take_over_tower(model: ModelFiles, checkpoint: Checkpoint, pictures: Pictures) -> Tower:
+    tower: Tower | None
+    if checkpoint.gguf:
+        tower = read_gguf_tower(checkpoint.gguf, read_shards(tuple(map(take_over, model.tower_files))))
+    else:
+        tower = read_safetensors_tower(checkpoint.files, checkpoint.spec.hidden_size)
+    assert tower is not None
+    return replace(tower, mean=pictures.mean, deviation=pictures.deviation, most_tokens=pictures.most_tokens)
 
 
 def _require_same_config(held: HeldPath) -> None:

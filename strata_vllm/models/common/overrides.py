@@ -73,7 +73,7 @@ def read_overrides(given: Any, config: Config, outer: Config | None, is_gguf: bo
 
 def merged(config: Config, changes: Config) -> Config:
     whole = _deep_merge(config, changes)
-    return whole | ({ROPE: _deep_merge(_rope_of(config), changes[ROPE])} if ROPE in changes else {})
+    return whole | ({ROPE: _deep_merge(rope_of(config), changes[ROPE])} if ROPE in changes else {})
 
 
 def canonical(given: Config, overrides: Overrides, config: Config, is_nested: bool) -> Config:
@@ -119,7 +119,7 @@ def _joined(first: Config, second: Config) -> Config:
     return whole
 
 
-def _rope_of(config: Config) -> Config:
+def rope_of(config: Config) -> Config:
     beside = {key: config[key] for key in _ROPE_BESIDE if config.get(key) is not None}
     rope = config.get(ROPE) or config.get(_OLD_ROPE)
     return {"rope_type": "default"} | beside | _with_rope_type(rope if isinstance(rope, dict) else {})
@@ -134,7 +134,7 @@ def _yarn_default(config: Config, changes: Config) -> Config:
 def _yarn_context(config: Config, changes: Config) -> Config:
     """vLLM takes the config's context for one that YaRN has already stretched. Its table of positions ends there."""
     whole = merged(config, changes)
-    rope = _rope_of(whole)
+    rope = rope_of(whole)
     if not changes.keys() & {ROPE, CONTEXT} or rope["rope_type"] != "yarn":
         return {}
     factor, original = (_checked(rope, key) for key in ("factor", "original_max_position_embeddings"))
@@ -158,7 +158,7 @@ def _check(changes: Config, config: Config, is_gguf: bool) -> None:
         if key in _KINDS:
             _checked(changes, key, _KINDS[key])
     if ROPE in changes:
-        _check_rope(merged(config, changes)[ROPE], changes[ROPE], _rope_of(config))
+        _check_rope(merged(config, changes)[ROPE], changes[ROPE], rope_of(config))
 
 
 def _check_rope(rope: Config, changes: Config, own: Config) -> None:
