@@ -16,13 +16,16 @@ from strata_patches.replace import replace
 
 def apply() -> None:
     @replace(model.Glm5NextModel, "forward", expects=("input_ids", "positions", "intermediate_tensors"))
-    def forward(stock: Any, self: Any, ids: Any, positions: Any, arrived: Any, *rest: Any, **more: Any) -> Any:
-        if arrived is not None:
-            arrived = IntermediateTensors({"hidden_states": arrived["hidden_states"], "residual": None})
+    def forward(
+        stock: Any, self: Any, input_ids: Any, positions: Any, intermediate_tensors: Any, *rest: Any, **more: Any
+    ) -> Any:
+        arrived = None
+        if intermediate_tensors is not None:
+            arrived = IntermediateTensors({"hidden_states": intermediate_tensors["hidden_states"], "residual": None})
         if get_pp_group().is_last_rank:
-            return stock(self, ids, positions, arrived, *rest, **more)
+            return stock(self, input_ids, positions, arrived, *rest, **more)
         with self._active_layers[-1].register_forward_hook(_write_last_branch):
-            streams = stock(self, ids, positions, arrived, *rest, **more)["hidden_states"]
+            streams = stock(self, input_ids, positions, arrived, *rest, **more)["hidden_states"]
         return IntermediateTensors({"hidden_states": streams})
 
     model.Glm5NextForCausalLM.make_empty_intermediate_tensors = _empty_streams

@@ -13,7 +13,7 @@ TILES = {
     "chunk_kda_scaled_dot_kkt_fwd_kernel_intra_sub_intra": Config({}, num_warps=2),
     "recompute_w_u_fwd_kernel": Config({}, num_warps=4, num_stages=2),
     "chunk_gla_fwd_kernel_o": Config({"BK": 64, "BV": 128}, num_warps=4, num_stages=2),
-    "kda_gate_cumsum_fwd_kernel": Config({"BD": 64}, num_warps=4),
+    "kda_gate_cumsum_fwd_kernel": Config({"BD": 32}, num_warps=4),
 }
 
 
