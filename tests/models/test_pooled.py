@@ -114,6 +114,19 @@ def test_the_plan_takes_an_rtx_30_card_and_refuses_an_rtx_20(architecture):
         plan_for(model, turing, max_model_len=None)
 
 
+def test_the_plan_leaves_vllm_room_for_the_windows_of_two_chunks():
+    """With Flint's layers of attention."""
+    model, rig = read_model(tiny_model("deepseek4").gguf), named_rig("four-equal")
+    full, sliding = replace(model.layers[0], kv_values=1024), replace(model.layers[0], kv_values=0, window_values=1024)
+    model = replace(model, layers=(full,) * 14 + (sliding,) * 35, context=1 << 20)
+    plan = plan_for(model, replace(rig, gpus=rig.gpus[:1]), max_model_len=None)
+    held = plan.stages[0].ledger
+    wanted = 2048 * (14 * plan.longest_context + 42 * 2 * plan.largest_chunk)
+    assert (
+        plan.largest_chunk == 8192 and 0.7 < wanted / (plan.stages[0].card.budget - held.reserve - held.runtime) <= 0.75
+    )
+
+
 def test_flags_that_pools_cannot_follow_are_refused():
     from strata_vllm.launch.unsupported import refuse_with_pools
 

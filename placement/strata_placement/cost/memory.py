@@ -47,6 +47,10 @@ class Memory:
         self.prompt_fixed = cost.fixed + self.prefetch_bytes
         self.prompt_per_token = cost.per_token + stages.has_draft * 2 * stages.tables.residual_bytes
         most = self.most_state + self.kv.on_card(problem.paging.ram_tokens) if problem.paging else longest
+        # For sliding windows vLLM wants room for every chunk in flight, in groups of layers that it pads.
+        self.window_bytes = stages.total(sums.window_bytes) * 5 // 4
+        self.tokens_in_flight = (layouts.num_stages + 1) * WORTHWHILE_CHUNK
+        most = most + self.window_bytes * min(problem.context, self.tokens_in_flight)
         self.shortfall = np.maximum(room_for(most, self.prompt_fixed, self.prompt_per_token) - self.room, 0)
 
         self.lendable = self.room - np.minimum(in_use, self.conversations)  # while the workload runs
@@ -59,6 +63,8 @@ class Memory:
         streams = self.held.min(axis=1, keepdims=True) < calibration.NEARLY_RESIDENT
         self.wanted_chunk = np.maximum(layouts.chunk, (streams & (not keeps_chunk)) * WORTHWHILE_CHUNK)  # [rows, 1]
         self.chunk = np.minimum(self.wanted_chunk, self.longest_chunk.min(axis=1, keepdims=True))
+        if sums.window_bytes[-1]:  # a longer one would cost context
+            self.chunk = np.minimum(self.chunk, WORTHWHILE_CHUNK)
 
     def loan(self, num_tokens: np.ndarray | int) -> np.ndarray:
         return self.prompt_fixed + num_tokens * self.prompt_per_token

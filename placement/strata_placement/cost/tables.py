@@ -27,6 +27,7 @@ class LayerSums:
         self.token_bytes = _running(layer.token_bytes(problem.options.kv_value_bytes) for layer in layers)
         self.attention_layers = _running(layer.kv_values > 0 for layer in layers)
         self.state_bytes = _running(layer.state_bytes for layer in layers)
+        self.window_bytes = _running(layer.window_values * problem.options.kv_value_bytes for layer in layers)
         sizes = np.diff(self.expert_bytes)
         # [first, last]: the largest layer of experts among these.
         self.prefetch_bytes = np.maximum.accumulate(np.triu(np.tile(sizes, (len(sizes), 1))), axis=1)

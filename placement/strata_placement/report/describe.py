@@ -88,4 +88,6 @@ def _tokens_on_card(forecast: Forecast, index: int) -> int:
     memory, at = forecast.memory, (0, index)
     cost = PromptCost(int(memory.prompt_fixed[at]), int(memory.prompt_per_token[at]))
     for_tokens = conversation_limit(int(memory.room[at]), cost) - memory.most_state[at]
-    return int(for_tokens // max(memory.kv.token_bytes[at], 1))
+    token_bytes, window_bytes = max(memory.kv.token_bytes[at], 1), memory.window_bytes[at]
+    if_long = (for_tokens - window_bytes * memory.tokens_in_flight) // token_bytes
+    return int(max(if_long, for_tokens // (token_bytes + window_bytes)))
