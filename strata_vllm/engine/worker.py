@@ -18,7 +18,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from strata_patches import before_hopper, default_stream, kernel_keys
+from strata_patches import before_hopper, default_stream, kernel_keys, uncompiled
 from strata_placement.ledger import Headroom
 from strata_vllm.device.cards import Card, list_cards
 from strata_vllm.device.driver import Driver
@@ -61,6 +61,7 @@ class StrataWorker(StockWorker):
         self._gauges = open_gauges(launch, self.rank, self.open_card)
         self._checkpoint = take_over_checkpoint(launch.model, wants_draft=self.rank == len(launch.stages) - 1)
         self._checkpoint.family.patch_vllm(has_gpu=not current_platform.is_cpu())
+        uncompiled.apply()
         if not current_platform.is_cpu():
             self.cache_config.gpu_memory_utilization = 0.001  # vLLM only checks that this is free; our gauge decides
             kernel_keys.apply()

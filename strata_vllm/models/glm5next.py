@@ -97,11 +97,8 @@ class Glm5Next(PooledFamily):
             mega_mhc_supported=lambda *sizes: False,
             specialized_decode_config=lambda config: None,
         )
-        substitute(
-            "vllm.models.glm5next.common.kda",
-            _resolve_kda_prefill_backend=lambda *form: "triton",  # the other holds memory for the longest chunk
-            _cast_sigmoid=lambda x: x.float().sigmoid(),  # with no torch.compile
-        )
+        # The other back end would keep memory for the longest chunk.
+        substitute("vllm.models.glm5next.common.kda", _resolve_kda_prefill_backend=lambda *form: "triton")
         text_only, whole = model.Glm5NextForCausalLM, model.Glm5NextForConditionalGeneration
         text_only.packed_modules_mapping = whole.packed_modules_mapping
         skip_warm_up(model.Glm5NextModel)
