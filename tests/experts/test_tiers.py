@@ -66,7 +66,7 @@ class Rig:
         for index, layer in enumerate(self.layers):
             step = random_step(layer, num_tokens, TOP_K, seed=10 * seed + index)
             if computes or self.device.type == "cuda":
-                out = self.runner(index, *(tensor.to(self.device) for tensor in step))
+                out = self.runner(index, *(tensor.to(self.device) for tensor in step)).cpu()  # which waits for it
                 assert self.lane.late_part or relative_error(out, expected_output(layer, *step)) < 1e-2
                 continue
             with (

@@ -73,11 +73,11 @@ def hits(rig, tier):
 
 def check_endings(rig, case, lengths):
     """The case's drafts are right in runs, so replies end at every place in a window."""
-    prompt, tokens = case["prompt"], case["tokens"]
+    prompt = case["prompt"]
     for length in lengths:
         history, salt = reply_to(rig, prompt, length)
         assert continues_from(rig, history, salt) == len(history) - 1
-        history, salt = reply_to(rig, prompt, 20, stop_token_ids=[tokens[length - 1]])
+        history, salt = reply_to(rig, prompt, 20, stop_token_ids=history[-1:])
         assert len(history) <= len(prompt) + length and continues_from(rig, history, salt) >= len(history) - 1
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.harness.metrics import metric
 from benchmarks.speed.conversations import finish_saves, restored_tokens
 from strata_vllm.conversations.entries import FOLDER, HEADER_BYTES, end_of
-from tests.support.serving import check_answers, serving
+from tests.support.serving import TOLERANCE, check_answers, serving
 from tests.support.tiny_models import NUM_LOGPROBS, NUM_PLAIN_TOKENS, tiny_drafted
 
 HAS_GPU = torch.cuda.is_available()
@@ -63,10 +63,19 @@ def long_cases(folder, *lengths, num_steps=2, **overrides):
     """A random prompt of each length, with transformers' answer. Each ends with a token after which that is clear."""
     from transformers import AutoModelForCausalLM
 
-    model, cases = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **overrides), []
+    def load(dtype):
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **overrides)
+
+    def is_clear(case):
+        """Where attention picks among thousands, rounding alone can move a logprob by 0.5."""
+        if min(top[0][1] - top[1][1] for top in case["logprobs"]) < 0.4:
+            return False
+        return len(case["prompt"]) <= 2048 or _difference(load(torch.bfloat16), case) < TOLERANCE * 2 / 3
+
+    model, cases = load(torch.float32), []
     for seed, length in enumerate(lengths):
         generator, case = torch.Generator().manual_seed(seed), None
-        while not case or min(top[0][1] - top[1][1] for top in case["logprobs"]) < 0.4:
+        while not (case and is_clear(case)):
             case = _answer(model, torch.randint(NUM_PLAIN_TOKENS, (length,), generator=generator), num_steps)
         cases.append(case)
     return cases
@@ -81,6 +90,13 @@ def _answer(model, prompt, num_steps):
         steps.append(list(zip(ids.tolist(), values.tolist(), strict=True)))
         tokens, cache = ids[None, :1], output.past_key_values
     return {"prompt": prompt.tolist(), "tokens": [top[0][0] for top in steps], "logprobs": steps}
+
+
+@torch.no_grad()
+def _difference(model, case):
+    logits = model(torch.tensor([case["prompt"] + case["tokens"][:-1]]), logits_to_keep=len(case["tokens"])).logits
+    steps = zip(logits[0].float().log_softmax(-1).tolist(), case["logprobs"], strict=True)
+    return max(abs(ours[token] - expected) for ours, top in steps for token, expected in top)
 
 
 def spans_in(folder):
