@@ -1,34 +1,37 @@
-"""What a short budget of RAM costs: decode before and after a long prompt, the misses from disk, and peak memory."""
+"""What a short budget of RAM costs: a long prompt, decode before and after it, the misses from disk, and peak memory."""
 
 import re
 import time
 from pathlib import Path
+from uuid import uuid4
 
 import psutil
 
-from benchmarks.harness.endpoint import Endpoint
-from benchmarks.harness.metrics import metric
-from benchmarks.harness.workload import PREFILL, PROMPT, REPLY, fresh_prompts, with_twins
+from benchmarks.harness.endpoint import Endpoint, EndpointError
+from benchmarks.harness.metrics import scrape
+from benchmarks.harness.workload import PREFILL, PROMPT, REPLY, find_misstep, fresh_prompts, with_twins
 from benchmarks.pack.spec import PackSpec
-from benchmarks.speed.drafting import measure
 from strata_placement.sizes import format_size
 
-METRICS_SECONDS = 2.5  # workers publish each second
+METRICS_SECONDS = 1.5  # workers publish each second
 
 
 def report_tiers(endpoint: Endpoint, server_pid: int, vocab: int = PackSpec.vocab) -> None:
     def missed() -> tuple[float, float]:
         time.sleep(METRICS_SECONDS)
-        name = "strata_missed_experts_total"
-        return metric(endpoint.url, name, tier="disk"), metric(endpoint.url, name)
+        misses = [each for each in scrape(endpoint.url) if each.name == "strata_missed_experts_total"]
+        return sum(each.value for each in misses if each.labels["tier"] == "disk"), sum(each.value for each in misses)
 
-    short, long = fresh_prompts([(PROMPT, REPLY), (PREFILL, REPLY)], vocab)
-    for prompt in (short, long):
-        before = missed()
-        rate = measure(endpoint, [[with_twins(prompt, REPLY, vocab)]], REPLY)
-        from_disk, in_all = (after - earlier for after, earlier in zip(missed(), before, strict=True))
+    before = missed()
+    for run in fresh_prompts([(PROMPT, REPLY), (PROMPT, REPLY), (PREFILL, REPLY)], vocab):
+        prompt = with_twins(run, REPLY, vocab)
+        reply, after = endpoint.stream(prompt, REPLY, cache_salt=uuid4().hex), missed()
+        if misstep := find_misstep(prompt, reply.tokens, REPLY):
+            raise EndpointError(f"A reply does not walk: {misstep}")
+        (from_disk, in_all), before = (now - then for now, then in zip(after, before, strict=True)), after
         share = f"{from_disk / in_all:.2%} of misses from disk" if in_all else "RAM holds every expert"
-        print(f"Decode after {len(prompt):,} tokens: {rate:.1f} tok/s; {share}", flush=True)
+        rates = f"prefill {len(prompt) / reply.first_token_seconds:,.0f} tok/s, then decode {reply.decode_rate:.1f}"
+        print(f"{len(prompt):,} tokens: {rates}; {share}", flush=True)
     print(f"Peak resident memory: {format_size(peak_resident_bytes(server_pid))}")
 
 
