@@ -28,14 +28,15 @@ def replace(owner: Any, name: str, *, expects: tuple[str, ...] = ()) -> Callable
         stock: Any = getattr(attribute, "__func__", attribute)
         target = f"{owner.__name__}.{name}"
         require(callable(stock) and set(expects) <= set(inspect.signature(stock).parameters), target)
-        if getattr(stock, "strata_patch", None) == patch.__module__:
+        applied = getattr(stock, "strata_patches", ())
+        if patch.__module__ in applied:
             return
 
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return patch(stock, *args, **kwargs)
 
-        patched.__dict__["strata_patch"] = patch.__module__
+        patched.__dict__["strata_patches"] = (*applied, patch.__module__)
         setattr(owner, name, type(attribute)(patched) if is_wrapped else patched)  # type: ignore[misc, call-arg]
 
     return install

@@ -104,8 +104,8 @@ def test_strata_is_asked_for_only_by_name(words, is_asked, monkeypatch, tmp_path
 
 def test_another_vllm_is_refused_with_the_fix(monkeypatch):
     assert version.is_supported()
-    monkeypatch.setattr(version, "version", lambda name: "0.36.1")
+    monkeypatch.setattr(version, "version", lambda name: "0.35.1")
     monkeypatch.setattr("sys.argv", ["vllm", "serve", "m", "--plugin", "strata"])
     assert not version.is_supported()
-    with pytest.raises(SystemExit, match=r"0\.36\.1 is installed.*pip install"):
+    with pytest.raises(SystemExit, match=r"0\.35\.1 is installed.*pip install"):
         version.refuse_when_asked()

@@ -16,3 +16,19 @@ def test_a_patch_applies_once_and_only_to_what_it_expects():
     for name, expects in (("double", ("amount",)), ("triple", ())):
         with pytest.raises(PatchError, match=f"Target.{name}"):
             replace(Target, name, expects=expects)(print)
+
+
+def test_a_patch_applies_once_under_another():
+    class Target:
+        def word(self):
+            return "a"
+
+    for module in "bcbc":
+
+        def patch(stock, self, letter=module):
+            return stock(self) + letter
+
+        patch.__module__ = module
+        replace(Target, "word")(patch)
+
+    assert Target().word() == "abc"
