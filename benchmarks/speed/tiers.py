@@ -1,4 +1,4 @@
-"""What a short budget of RAM costs: a long prompt, decode before and after it, the misses from disk, and peak memory."""
+"""What too little RAM costs: a long prompt, decode before and after it, the misses from disk, and peak memory."""
 
 import re
 import time
