@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from vllm.v1.worker.workspace import current_workspace_manager
+from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
 
 from strata_vllm.device.driver import Driver
 from strata_vllm.device.pages import PagedRange
@@ -41,7 +41,8 @@ def adopt_token_buffers(
     buffers = [*(tensor for module in modules for tensor in _buffers_of(module)), *inputs]
     by_token = {id(tensor): tensor for tensor in buffers + ([speculator.hidden_states] if speculator else [])}
     found = [(tensor, tensor[0].nbytes, 0) for tensor in by_token.values()]
-    if any(getattr(module, "_exports_checkpoints", False) for module in model.modules()):
+    saves_states = any(getattr(module, "_exports_checkpoints", False) for module in model.modules())
+    if saves_states and is_workspace_manager_initialized():  # vLLM's CPU worker has none
         # Gated DeltaNet is the workspace's only user: prompts' saved states pass through it, a row a request.
         workspaces = (tensor for tensor in current_workspace_manager()._current_workspaces if tensor is not None)
         found += [(tensor, 0, -(-tensor.nbytes // max_num_seqs) * STANDING_REQUESTS) for tensor in workspaces]
