@@ -1,6 +1,7 @@
 """The times of two stages, in seconds: measured, or from the cost model."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -47,7 +48,7 @@ class StageTimes(BaseModel):
         plan, generator = make_plan(model, rig, options), random.Random(0)
         if len(plan.stages) != 2 or plan.helpers:
             raise ValueError(f"the replay needs two stages and no helper, and the plan is {plan.summary}")
-        problem = Problem.of(model, rig, PlanOptions(**vars(options) | {"draft_tokens": MOST_DRAFT_TOKENS}))
+        problem = Problem.of(model, rig, replace(options, draft_tokens=MOST_DRAFT_TOKENS))
         cards = [problem.cards.index(stage.card) for stage in plan.stages]
         fixed = cards, [0, *plan.split, len(model.layers)], [0, 0]
         rows = [(*fixed, [drafts], [plan.prefill_chunk]) for drafts in range(MOST_DRAFT_TOKENS + 1)]

@@ -68,7 +68,7 @@ class GuessingSpeculator(StoppingSpeculator):
         if notes.makes_guess and notes.distances:
             self._guess = _Guess(*(each[:, : chain_length(length)].clone() for each in (drafts, confidences)))
         elif notes.makes_guess and not self.has_held:
-            first = (each[:, :length].clone() for each in (drafts, confidences))
+            first = drafts[:, :length].clone(), confidences[:, :length].clone()
             self._finish = partial(self._continue, input_batch, *first, notes, kwargs.get("dp_sync_state"))
         return drafts
 

@@ -109,9 +109,11 @@ class Rig:
             logits = self._reference(torch.tensor([[*prompt, *reply]])).logits[0, len(prompt) - 1 : -1]
         assert completion.tokens == reply
         pairs = zip(completion.logprobs, logits.log_softmax(-1), strict=True)
-        worst = max(abs(ours[token] - right[token]) for ours, right in pairs for token in right.topk(3)[1].tolist())
-        print(f"worst logprob difference {worst:.3f}")
-        assert worst < TOLERANCE
+        errors = [
+            max(abs(ours[each] - right[each].item()) for each in right.topk(3)[1].tolist()) for ours, right in pairs
+        ]
+        print(f"worst logprob difference {max(errors):.3f}")
+        assert max(errors) < TOLERANCE, f"by token: {' '.join(f'{error:.2f}' for error in errors)}"
 
 
 @pytest.fixture(scope="module")

@@ -132,7 +132,7 @@ class Decode:
         idle_link = idle_link_seconds(stages.dense_bytes / stages.num_layers)
         fill = self._expert_bytes * stages.tables.helpers.link_byte_seconds[stages.layouts.helpers]
         tokens = np.maximum(1, fill / idle_link) * routing.tokens_per_step(stages.window_drafts)
-        return np.interp(tokens, *zip(*calibration.HELPER_SLOT_WORTH, strict=True))
+        return np.interp(tokens, *np.transpose(calibration.HELPER_SLOT_WORTH))
 
     def _taken_by_helpers(
         self, held: np.ndarray, routed: np.ndarray, misses: np.ndarray, hit_seconds: np.ndarray
