@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from strata_kernels.experts.gating import Activation
 from strata_vllm.formats.gguf.metadata import Metadata
@@ -48,6 +49,9 @@ class GptOss(GgufFamily):
         "rope.scaling.yarn_attn_factor": ((), "cannot scale this architecture's attention"),
     }
 
+    def traits(self, config: Config) -> dict[str, Any]:
+        return {"needs_bfloat16": True}  # it was trained in that, and nothing bounds its residual to float16's range
+
     def activation(self, config: Config, layer: int) -> Activation:
         return ACTIVATION
 
@@ -60,7 +64,7 @@ class GptOss(GgufFamily):
             "layer_types": _layer_types(config["num_hidden_layers"]),
         }
         yield from (key for key, value in fixed.items() if config.get(key) not in (None, value))
-        key = "rope_parameters" if "rope_parameters" in config else "rope_scaling"
+        key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
         if not isinstance(rope := config.get(key), dict) or rope.get("rope_type", rope.get("type")) != "yarn":
             yield key
 

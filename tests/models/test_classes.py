@@ -67,6 +67,7 @@ def test_a_refused_class_is_named_before_its_format_and_its_files(tmp_path):
     ("name", "changes", "cause"),
     [
         ("NovelMoeForCausalLM", {}, f"'NovelMoeForCausalLM'.*{TRY_ANYWAY}=1"),
+        ("InternVLChatModel", {"text_config": {}, "llm_config": {"num_experts": 8}}, "class 'InternVLChatModel'"),
         (None, {}, "names no class"),
         ("MixtralForCausalLM", {"hidden_act": "relu"}, "hidden_act in config.json is 'relu'"),
         (

@@ -1,5 +1,7 @@
 """A model in safetensors, checked and sized from the files' headers."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,7 +46,7 @@ def read_config(file: Path, place: object) -> tuple[Config, Family, Recipe | Non
     config = {key: outer[key] for key in _INHERITED if key in outer} | text
     name, model_type = class_of(outer), outer.get("model_type")
     known = [each for kind in (model_type, text.get("model_type")) for each in families() if kind in each.model_types]
-    family = require_served(name, next(iter(known), None), place) if is_listed(name) else None
+    family = require_served(name, next(iter(known), None), place) if is_listed(name) or _has_experts(outer) else None
     if not isinstance(model_type, str) or not (known or "auto_map" in outer or _is_in_transformers(model_type)):
         raise StrataError(
             f"{place} has the unknown architecture {quote(model_type)} (model_type in config.json). "
@@ -100,6 +102,11 @@ def describe_safetensors_draft(checkpoint: Checkpoint) -> Draft | None:
     layers = {match[1] for name in sizes if (match := LAYER.search(name))}
     is_whole = layers == {"0"} and any(map(EXPERT.search, sizes))
     return Draft(checkpoint.path, sizes) if checkpoint.family.has_draft and is_whole else None
+
+
+def _has_experts(outer: Config) -> bool:
+    """Wrappers nest their language model under many names."""
+    return bool(re.search(rf'"({"|".join(EXPERT_COUNTS)})": [1-9\[]', json.dumps(outer)))
 
 
 def _is_in_transformers(model_type: str) -> bool:
