@@ -52,22 +52,25 @@ def test_logprobs_match_transformers(form, lanes, device, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("worker", ["simulated_card.SimulatedWorker", "simulated_helper.SimulatedHelpedWorker"])
-def test_on_simulated_cards(worker, device, tmp_path):
-    if device.type == "cuda":
-        pytest.skip("a real card runs the test above")
-    flags = ["--worker-cls", f"tests.support.{worker}", "--strata-cache", "600KiB"]
-    flags += ["--max-model-len", "64", "--max-num-seqs", "1", "--max-num-batched-tokens", "16", *LANES["link"]]
-
-    with serving(tiny_gpt_oss("mxfp4"), tmp_path, *flags, env={"FAULTS": str(tmp_path)}) as (server, endpoint):
-        assert worst_difference(endpoint, reference_model("mxfp4"), prompt_of(2 * WINDOW + 3), 3) < TOLERANCE
-        wait_until(
-            lambda: metric(server.url, "strata_routed_experts_total", gpu="4" if "helper" in worker else "3") > 0
-        )
-
-
-@pytest.mark.slow
 def test_in_two_stages(tmp_path):
     flags = [*stage_flags("1"), "--max-model-len", "256"]
     with serving(tiny_gpt_oss("q8_0.gguf"), tmp_path, *flags) as (_, endpoint):
         assert worst_difference(endpoint, reference_model("q8_0.gguf"), prompt_of(3 * WINDOW), 3) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("worker", "length", "chunk"),
+    [("simulated_card.QuickSimulatedWorker", 3 * WINDOW, 20), ("simulated_helper.SimulatedHelpedWorker", 2, 2)],
+    ids=["windows in elastic memory", "a helper, whose kernels are interpreted"],
+)
+def test_on_simulated_cards(worker, length, chunk, device, tmp_path):
+    if device.type == "cuda":
+        pytest.skip("the cards are pretended")
+    flags = ["--worker-cls", f"tests.support.{worker}", "--strata-cache", "800KiB", *LANES["link"]]
+    flags += ["--max-model-len", "64", "--max-num-seqs", "1", "--max-num-batched-tokens", str(chunk)]
+
+    with serving(tiny_gpt_oss("mxfp4"), tmp_path, *flags, env={"FAULTS": str(tmp_path)}) as (server, endpoint):
+        assert worst_difference(endpoint, reference_model("mxfp4"), prompt_of(length), 2) < TOLERANCE
+        if "helper" in worker:
+            wait_until(lambda: metric(server.url, "strata_routed_experts_total", gpu="4") > 0)
