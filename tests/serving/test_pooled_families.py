@@ -1,8 +1,15 @@
 """Flint, GLM-5.3 and DeepSeek-V4, converted by llama.cpp, against transformers."""
 
-import pytest
+import json
 
-from tests.support.serving import TOLERANCE, check_answers, serving
+import pytest
+import torch
+
+from benchmarks.accuracy.quantizing import config_of
+from benchmarks.harness.metrics import metric, wait_until
+from tests.serving.test_ngram_drafts import ALLOWED, PROMPT, reference_for
+from tests.support.quantized import write_quantized
+from tests.support.serving import TOLERANCE, check_answers, serving, worst_difference
 from tests.support.stand_in_machine import start_on
 from tests.support.tiny_pooled import PRE_TOKENIZERS, tiny_model
 
@@ -49,6 +56,28 @@ def test_logprobs_match_transformers(architecture, form, num_stages, device, tmp
         if device.type == "cuda" or (pytestconfig.getoption("slow") and num_stages == 1):  # interpreting takes a minute
             worst = max(worst, check_answers(endpoint, cases, cache_salt="batch"))
         print(f"{architecture} {form} on {num_stages}: worst logprob difference {worst:.3f}")
+
+
+@pytest.mark.slow
+def test_glm_in_fp8_matches_transformers_with_drafts_accepted_and_rejected(device, tmp_path):
+    from transformers import AutoModelForImageTextToText
+
+    forms = {r"language_model.*(mlp\..*_proj|\.(q_[ab]|kv_b|o)_proj|_with_mqa|\.wq_b|\.wk)\.weight": "block-fp8"}
+    folder = write_quantized(tiny_model("glm5-next").folder, tmp_path, forms, config_of("block-fp8"))
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    with serving(folder, tmp_path, *flags_for(device), "--speculative-config", json.dumps(drafts)) as (
+        server,
+        endpoint,
+    ):
+        reply = endpoint.complete(PROMPT, 12, logprobs=20, allowed_token_ids=ALLOWED)
+        wait_until(lambda: metric(server.url, "vllm:spec_decode_num_accepted_tokens_total"))
+        drafted, accepted = (
+            metric(server.url, f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")
+        )
+    reference = AutoModelForImageTextToText.from_pretrained(tmp_path / "dequantized", dtype=torch.float32)
+    worst = worst_difference(reply, reference_for(reference, PROMPT, reply.tokens))
+    print(f"{accepted:g} of {drafted:g} drafts accepted; worst logprob difference {worst:.3f}")
+    assert accepted < drafted and worst < TOLERANCE
 
 
 @pytest.mark.slow
