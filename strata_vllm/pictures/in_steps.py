@@ -85,7 +85,8 @@ class PicturesInSteps:
     def _encode(self, pictures: list[_Picture], borrowing: Borrowing) -> None:
         if not pictures:
             return
-        passes, rows = _in_passes(list({each.digest: each for each in pictures}.values()), self._tower.most_tokens), {}
+        passes = _in_passes(list({each.digest: each for each in pictures}.values()), self._tower.most_tokens)
+        rows = dict[str, torch.Tensor]()
         with borrowing(self._tower.shape.loan(max(map(_num_tokens, passes)))):
             for together in passes:
                 computed = self._compute.run([each.pixels for each in together])

@@ -136,11 +136,12 @@ def _stand_in_for(model: ModelConfig) -> type | None:
     """For the model's class, which the API server then need not import."""
     if not (pictures := settings_of(model)):
         return None
+    placeholder = "".join(pictures.marks)
 
     @MULTIMODAL_REGISTRY.register_processor(PictureProcessor, info=_Info, dummy_inputs=lambda info: None)
     class Seeing:
         @staticmethod
         def get_placeholder_str(modality: str, index: int) -> str:
-            return "".join(pictures.marks)
+            return placeholder
 
     return Seeing

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 ROWS = 2048  # patches that are computed at a time. It bounds the scratch, and how long one kernel runs.
 _PREFIX = "model.visual."
 _OWN_FILE = "Give this model's own mmproj-*.gguf file."
-_CHANNELS = TypeAdapter(tuple[(Annotated[float, Field(gt=0, le=1)],) * 3])  # type: ignore[misc]
+_Share = Annotated[float, Field(gt=0, le=1)]
+_CHANNELS = TypeAdapter(tuple[_Share, _Share, _Share])
 _USUAL_CHANNELS = (0.5, 0.5, 0.5)
 
 
