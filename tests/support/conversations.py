@@ -1,10 +1,12 @@
 """Servers with a disk cache, long prompts for it, and ways to see and to spoil what it has saved."""
 
+import copy
 import json
 import shutil
 import struct
 import zlib
 from contextlib import contextmanager
+from itertools import takewhile
 from types import SimpleNamespace
 
 import torch
@@ -63,40 +65,33 @@ def long_cases(folder, *lengths, num_steps=2, **overrides):
     """A random prompt of each length, with transformers' answer. Each ends with a token after which that is clear."""
     from transformers import AutoModelForCausalLM
 
-    def load(dtype):
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **overrides)
-
-    def is_clear(case):
-        """Where attention picks among thousands, rounding alone can move a logprob by 0.5."""
-        if min(top[0][1] - top[1][1] for top in case["logprobs"]) < 0.4:
-            return False
-        return len(case["prompt"]) <= 2048 or _difference(load(torch.bfloat16), case) < TOLERANCE * 2 / 3
-
-    model, cases = load(torch.float32), []
-    for seed, length in enumerate(lengths):
-        generator, case = torch.Generator().manual_seed(seed), None
-        while not (case and is_clear(case)):
-            case = _answer(model, torch.randint(NUM_PLAIN_TOKENS, (length,), generator=generator), num_steps)
-        cases.append(case)
-    return cases
+    dtypes = (torch.float32, torch.bfloat16)
+    models = [AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **overrides) for dtype in dtypes]
+    return [_clear_case(models, seed, length, num_steps) for seed, length in enumerate(lengths)]
 
 
 @torch.no_grad()
-def _answer(model, prompt, num_steps):
-    tokens, cache, steps = prompt[None], None, []
+def _clear_case(models, seed, length, num_steps):
+    """Where attention picks among thousands of tokens, rounding to bfloat16 alone can move a logprob by 0.5."""
+    start = torch.randint(NUM_PLAIN_TOKENS, (1, length - 1), generator=torch.Generator().manual_seed(seed))
+    exact, rounded = ((model, model(start, use_cache=True, logits_to_keep=1).past_key_values) for model in models)
+    for last in range(NUM_PLAIN_TOKENS):
+        steps = list(takewhile(lambda step: -step.topk(2).values.diff() >= 0.4, _greedy(*exact, last, num_steps)))
+        if len(steps) < num_steps:
+            continue
+        values, ids = torch.stack(steps).topk(NUM_LOGPROBS)
+        if (torch.stack(list(_greedy(*rounded, last, num_steps))).gather(1, ids) - values).abs().max() < TOLERANCE / 2:
+            logprobs = [list(zip(*step, strict=True)) for step in zip(ids.tolist(), values.tolist(), strict=True)]
+            return {"prompt": [*start[0].tolist(), last], "tokens": ids[:, 0].tolist(), "logprobs": logprobs}
+    raise LookupError("No last token gives a clear answer.")
+
+
+def _greedy(model, cache, token, num_steps):
+    cache = copy.deepcopy(cache)
     for _ in range(num_steps):
-        output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        values, ids = output.logits[0, -1].log_softmax(-1).topk(NUM_LOGPROBS)
-        steps.append(list(zip(ids.tolist(), values.tolist(), strict=True)))
-        tokens, cache = ids[None, :1], output.past_key_values
-    return {"prompt": prompt.tolist(), "tokens": [top[0][0] for top in steps], "logprobs": steps}
-
-
-@torch.no_grad()
-def _difference(model, case):
-    logits = model(torch.tensor([case["prompt"] + case["tokens"][:-1]]), logits_to_keep=len(case["tokens"])).logits
-    steps = zip(logits[0].float().log_softmax(-1).tolist(), case["logprobs"], strict=True)
-    return max(abs(ours[token] - expected) for ours, top in steps for token, expected in top)
+        logits = model(torch.tensor([[token]]), past_key_values=cache, use_cache=True).logits[0, -1]
+        token = int(logits.argmax())
+        yield logits.float().log_softmax(-1)
 
 
 def spans_in(folder):
