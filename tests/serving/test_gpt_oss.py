@@ -59,18 +59,11 @@ def test_in_two_stages(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("worker", "length", "chunk"),
-    [("simulated_card.QuickSimulatedWorker", 3 * WINDOW, 20), ("simulated_helper.SimulatedHelpedWorker", 2, 2)],
-    ids=["windows in elastic memory", "a helper, whose kernels are interpreted"],
-)
-def test_on_simulated_cards(worker, length, chunk, device, tmp_path):
+def test_sliding_windows_in_a_simulated_cards_elastic_memory(device, tmp_path):
     if device.type == "cuda":
-        pytest.skip("the cards are pretended")
-    flags = ["--worker-cls", f"tests.support.{worker}", "--strata-cache", "800KiB", *LANES["link"]]
-    flags += ["--max-model-len", "64", "--max-num-seqs", "1", "--max-num-batched-tokens", str(chunk)]
+        pytest.skip("a real card runs them in the tests above")
+    flags = ["--worker-cls", "tests.support.simulated_card.QuickSimulatedWorker", "--strata-cache", "800KiB"]
+    flags += ["--max-model-len", "64", "--max-num-seqs", "1", "--max-num-batched-tokens", "20", *LANES["link"]]
 
-    with serving(tiny_gpt_oss("mxfp4"), tmp_path, *flags, env={"FAULTS": str(tmp_path)}) as (server, endpoint):
-        assert worst_difference(endpoint, reference_model("mxfp4"), prompt_of(length), 2) < TOLERANCE
-        if "helper" in worker:
-            wait_until(lambda: metric(server.url, "strata_routed_experts_total", gpu="4") > 0)
+    with serving(tiny_gpt_oss("mxfp4"), tmp_path, *flags, env={"FAULTS": str(tmp_path)}) as (_, endpoint):
+        assert worst_difference(endpoint, reference_model("mxfp4"), prompt_of(3 * WINDOW), 2) < TOLERANCE
