@@ -66,7 +66,7 @@ class PackedLinearMethod(LinearMethodBase):
             self._input_order = order.to(self._device)
 
     def apply(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        x = x.contiguous()
+        x = dense.as_input(x)
         if (order := self._input_order) is not None:
             x = dense.reorder_columns(x, order) if x.is_cuda else x[:, order]
         if not x.is_cuda:
@@ -92,7 +92,7 @@ class FloatLinearMethod(UnquantizedLinearMethod):
         if not (suits and (matrices := cut_matrices((layer, [num_rows])))):
             return super().apply(layer, x, bias)
         out = x.new_empty(len(x), num_rows)
-        dense.window(matrices[0], x.contiguous(), out)
+        dense.window(matrices[0], dense.as_input(x), out)
         return out
 
 

@@ -36,7 +36,7 @@ class PartialHead:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         logits = x.new_full((len(x), len(self._blocks)), -math.inf)
         if x.is_cuda:
-            dense.linear(self._matrix, x.contiguous(), logits, self._mask)
+            dense.linear(self._matrix, dense.as_input(x), logits, self._mask)
             return logits
         for rows in wanted_rows(self._spans, len(self._blocks)):
             blocks = self._blocks[rows.start : rows.stop]

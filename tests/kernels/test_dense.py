@@ -31,6 +31,20 @@ def test_expanded_rows_equal_ggmls_for_arbitrary_bytes(qtype, device):
     assert out[29].isnan().all()
 
 
+@pytest.mark.parametrize(("num_tokens", "first"), [(1, 0), (1, 2), (1, 4), (3, 2)])
+def test_some_columns_of_a_wider_tensor_reach_the_kernels_aligned(num_tokens, first, device):
+    qtype = BY_NAME["Q8_0"]
+    blocks, weights = random_blocks(qtype, 11, 64)
+    wide = torch.randn(num_tokens, 72, generator=torch.Generator().manual_seed(2)).bfloat16()
+    blocks, out = blocks.to(device), torch.empty(num_tokens, 11, dtype=wide.dtype, device=device)
+
+    x = dense.as_input(wide.to(device)[:, first : first + 64])
+    dense.linear(as_matrix(blocks, qtype, 64), x, out)
+
+    assert x.data_ptr() % 16 == 0
+    assert relative_error(out, wide[:, first : first + 64].float() @ weights.T) < 1e-2
+
+
 @every_type
 def test_matvec_matches_ggmls_weights(qtype, device):
     width = awkward_width(qtype)

@@ -265,6 +265,11 @@ def reorder_columns(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
     return out
 
 
+def as_input(x: torch.Tensor) -> torch.Tensor:
+    """Contiguous, and aligned for the kernels' wide loads. One token's columns of a wider tensor are only the first."""
+    return x.clone(memory_format=torch.contiguous_format) if x.storage_offset() * x.itemsize % 16 else x.contiguous()
+
+
 def suits_window(x: torch.Tensor) -> bool:
     """Tensor cores would round float32."""
     return 1 < len(x) <= MAX_WINDOW_TOKENS and x.element_size() == 2
@@ -278,7 +283,7 @@ def suits_tall_matvec(matrix: PackedMatrix, x: torch.Tensor) -> bool:
 
 
 def linear(matrix: PackedMatrix, x: torch.Tensor, out: torch.Tensor, spans: torch.Tensor | None = None) -> None:
-    """`out = x @ matrix.T`. `x` is contiguous; `out` may be some columns of a wider tensor.
+    """`out = x @ matrix.T`. `x` is from `as_input`; `out` may be some columns of a wider tensor.
 
     With a mask of `spans`, a few tokens' outputs for the other rows are left as they are.
     """
