@@ -33,7 +33,8 @@ class HostSide:
         weights.file_views.clear()
         self.store = _open_store(weights)
         geometry = self._geometry = weights.num_trunk_layers, self.store.num_experts
-        self.watch, self._memory, self._is_on_tmpfs = watch, weights.host, machine.is_in_ram(checkpoint.files)
+        self.watch, self._memory = watch, weights.host
+        self._is_on_tmpfs = machine.is_in_ram(checkpoint.expert_files or checkpoint.files)
         if not (checkpoint.gguf or self.store.handle or checkpoint.spec.has_ngram_table):
             watch.stop()  # everything has been copied
 

@@ -67,7 +67,7 @@ class Planner:
                 if len(self._offered) <= self._num_replicas
                 else replace(options, gpus=(self._likeliest_card(),))
             )
-        in_place = checkpoint.files_with_draft if checkpoint.is_used_in_place else ()
+        in_place = checkpoint.expert_files if checkpoint.is_used_in_place else ()
         files = [file for file in in_place if os.path.exists(str(file))]
         wanted = spec.expert_bytes + spec.embedding_bytes + (options.ram_cache or 0)
         has_room = options.ram is None or options.ram >= wanted

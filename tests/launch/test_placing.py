@@ -10,6 +10,7 @@ import pydantic
 import pytest
 from vllm.engine.arg_utils import EngineArgs
 
+from benchmarks.pack import writer
 from benchmarks.pack.spec import PackSpec
 from benchmarks.pack.writer import write_pack
 from strata_patches import headless_exit, independent_replicas, multi_node, replica_choice
@@ -145,6 +146,16 @@ def test_files_in_ram_count_as_the_models_only_while_no_budget_would_copy_them(s
     assert start(strata_gpus="0")[1][0].ram_budget is None
     with pytest.raises(SystemExit, match=r"Experts need 30\.0 GiB of RAM"):
         start(strata_gpus="0", strata_ram="30GiB")
+
+
+def test_weights_in_ram_are_not_copied_for_a_table_that_is_on_disk(start, monkeypatch, tmp_path):
+    monkeypatch.setattr(writer, "write", lambda *args, header_only, write=writer.write: write(*args, header_only=True))
+    writer.write_split_pack(tmp_path / "pack", PackSpec("iq3_s"), tmp_path)
+    weights, _ = writer.shard_paths(tmp_path / "pack", tmp_path)
+    pretend_rig(monkeypatch, Rig(Host(30, 16, 60, 3), GPUS))
+    monkeypatch.setattr(machine, "is_in_ram", lambda files: {file.name for file in files} == {weights.name})
+
+    assert start(model=str(weights), strata_gpus="0")[1][0].ram_budget is None
 
 
 def test_a_chunk_that_another_program_cuts_at_the_start_may_grow_back(start, monkeypatch):

@@ -106,6 +106,13 @@ class Checkpoint:
         return not self.quantized and any(name.endswith(".experts.down_proj") for name in self.sizes)
 
     @property
+    def expert_files(self) -> set[Path]:
+        """Of a GGUF. Its n-gram table may be a shard of its own, on another disk."""
+        layers = [*(self.gguf.experts.values() if self.gguf else ())]
+        layers += self.draft.gguf.layers if self.draft and self.draft.gguf else ()
+        return {matrices.path for layer in layers for matrices in (layer.gate, layer.up, layer.down)}
+
+    @property
     def files_with_draft(self) -> set[HeldPath]:
         return {*self.files, *(self.draft.gguf.paths if self.draft and self.draft.gguf else ())}
 
