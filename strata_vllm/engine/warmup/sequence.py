@@ -51,6 +51,8 @@ def _warm_up_card(runtime: Runtime, steps: ElasticSteps) -> None:
     with stage.undisturbed() if stage else nullcontext():
         lanes.measure(runtime, card)
     card.memory.open(runtime.host.ranking)
+    if stock.is_cuda:
+        stock.worker._maybe_activate_jit_monitor()  # last, since timing the lanes may compile
     log_memory(runtime, card, steps.kv)
 
 
@@ -88,7 +90,6 @@ def _capture(stock: Stock) -> None:
     if not stock.config.model_config.enforce_eager:
         with stock.runner.eplb.suppress():
             stock.runner.capture_model()
-    stock.worker._maybe_activate_jit_monitor()
     gc.unfreeze()  # what has become garbage since the device was opened may hold VRAM
     freeze_gc_heap()
 
