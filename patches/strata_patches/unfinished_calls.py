@@ -32,9 +32,13 @@ def apply(parser: type = DelegatingParser) -> None:
 def _is_last_finished(tool_parser: Any, text: str, calls: list[Any]) -> bool:
     engine = getattr(tool_parser, "_parser_engine", None)
     terminals = engine.parser_engine_config.terminals if engine else {}
-    if "TOOL_END" in terminals and "TOOL_START" in terminals and terminals["TOOL_START"] in text:
-        closers = [terminals[name] for name in ("FUNC_END", "TOOL_END") if name in terminals]
-        return max(map(text.count, closers)) >= len(calls)
+
+    def count(name: str) -> int:
+        spellings = terminals.get(name, ())
+        return sum(map(text.count, [spellings] if isinstance(spellings, str) else spellings))
+
+    if "TOOL_END" in terminals and count("TOOL_START"):
+        return max(map(count, ("FUNC_END", "INVOKE_END", "TOOL_END"))) >= len(calls)
     try:
         json.loads(calls[-1].arguments)
     except ValueError:

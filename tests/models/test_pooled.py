@@ -146,8 +146,9 @@ def test_deepseeks_parsers_read_what_its_template_writes(asked, tmp_path):
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.parser import ParserManager
 
-    from strata_vllm.api import defaults
+    from strata_vllm.api import defaults, serving
 
+    serving.patch_parsers()
     model = open_gguf(tiny_model("deepseek4").gguf)
     unset = "tokenizer tokenizer_revision chat_template skip_tokenizer_init tool_call_parser reasoning_parser"
     args = argparse.Namespace(
@@ -175,3 +176,6 @@ def test_deepseeks_parsers_read_what_its_template_writes(asked, tmp_path):
 
     assert (reasoning or None, content.strip()) == ("Hm." if asked else None, "I will.")
     assert {"name": parsed.name, "arguments": json.loads(parsed.arguments)} == call["function"]
+    cut = text[: text.index("a.py")]
+    parser = make(tokenizer, request.tools, chat_template_kwargs=options)
+    assert not parser.parse(cut, request, True, tokenizer.encode(cut))[2]
