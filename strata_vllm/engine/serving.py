@@ -124,11 +124,11 @@ class Serving:
     def _samples(self) -> Iterator[Sample]:
         if self._verdicts:
             yield from self._verdicts.samples()
-        if self._runtime.stage:
-            yield from self._runtime.stage.samples()
         if self._guard:
             yield metrics.RAM_SHED.sample(self._guard.ram.shed_bytes)
-        is_first_stage = self._runtime.stock.worker.rank == 0
+        stage, is_first_stage = self._runtime.stage, self._runtime.stock.worker.rank == 0
+        for outcome in ("kept", "discarded") * is_first_stage:
+            yield metrics.OVERLAPS.sample(stage.overlaps[outcome] if stage else 0, outcome=outcome)
         yield from self._steps.mover.samples(is_first_stage)
         yield from kv_samples(self._steps.ram_kv)
         if self._transfers:

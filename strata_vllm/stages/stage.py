@@ -1,5 +1,6 @@
 """A worker's place in the pipeline: what it waits for and passes on in each step, and when it has the CPU's cores."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +11,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from strata_kernels.host.cpu_team import CpuTeam
 from strata_placement.ledger import Headroom
 from strata_vllm.device.host_memory import HostMemory
-from strata_vllm.spec import metrics
 from strata_vllm.spec.launch import Assignment
-from strata_vllm.spec.metrics import Sample
 from strata_vllm.stages import peers
 from strata_vllm.stages.channel import Address, Receiver, Sender, room_for
 from strata_vllm.stages.hidden_states import HiddenStates
@@ -49,7 +48,7 @@ class Stage:
         self._ends: list[Inbound | Outbound] = []
         self._wake_lane = wake_lane
         self._owes_guess = self._is_overlapped = False
-        self._overlaps = dict.fromkeys(("kept", "discarded"), 0)
+        self.overlaps = Counter[str]()  # by outcome
         self._take_cores()
 
     @property
@@ -61,10 +60,6 @@ class Stage:
     def is_ahead(self) -> bool:
         """Whether it runs this step on a guess, which it must then `confirm`."""
         return self._samples.is_ahead
-
-    def samples(self) -> Iterator[Sample]:
-        for outcome, count in self._overlaps.items() if self._rank == 0 else ():
-            yield metrics.OVERLAPS.sample(count, outcome=outcome)
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -127,7 +122,7 @@ class Stage:
         It is None if the run has failed. Raises FailedUpstream if the step before has.
         """
         has_held = self._samples.confirm(restore)
-        self._overlaps["kept" if has_held else "discarded"] += 1
+        self.overlaps["kept" if has_held else "discarded"] += 1
         if not has_held:
             self._is_overlapped = False
             self._take_cores()
