@@ -128,7 +128,7 @@ def test_text_from_the_file_is_escaped_and_short(tmp_path):
     message = refusal(named("\x1b[2J" + "a" * 5000, editable("qwen3moe")).write(tmp_path / "m.gguf"))
     assert r"'\x1b[2Jaaa" in message
     assert "\x1b" not in message
-    assert len(message) < len(str(tmp_path)) + 300
+    assert "a" * 120 not in message and len(message) < len(str(tmp_path)) + 400  # it lists the architectures
 
 
 @pytest.fixture

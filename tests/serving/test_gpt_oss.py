@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.harness.metrics import metric, wait_until
 from tests.serving.test_stages import stage_flags
-from tests.support.conversations import HAS_GPU
 from tests.support.random_models import differences, prompt_of
 from tests.support.serving import TOLERANCE, serving
 from tests.support.tiny_gpt_oss import NUM_EXPERTS, NUM_LAYERS, WINDOW, reference_model, tiny_gpt_oss
@@ -12,7 +11,7 @@ from tests.support.tiny_gpt_oss import NUM_EXPERTS, NUM_LAYERS, WINDOW, referenc
 LANES = {
     "link": ["--strata-cpu-share", "0"],
     "cpu": ["--strata-cpu-share", "1", "--strata-cpu-threads", "2"],
-    "disk": ["--strata-ram", "800KiB" if HAS_GPU else "1100KiB", "--strata-cpu-threads", "1"],
+    "disk": ["--strata-ram", "800KiB", "--strata-cpu-threads", "1"],
     "disk of floats": ["--strata-ram", "2500KiB", "--strata-cpu-threads", "1"],
 }
 

@@ -67,6 +67,7 @@ def test_logprobs_match_transformers(architecture, form, lanes, device, tmp_path
             assert metric(server.url, "strata_disk_read_bytes_total") > 64 * EXPERT_WEIGHTS
 
 
+@pytest.mark.slow
 def test_the_real_decode_kernel_serves_a_model_whose_first_layer_is_dense(device, tmp_path):
     if device.type == "cuda":
         pytest.skip("a real card runs it in every other test")

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from tests.support.conversations import (
@@ -19,6 +20,7 @@ WORKER = () if HAS_GPU else ("--worker-cls", "tests.support.quick_flash_next.Qui
 FLAGS = ("--max-model-len", str(SPARSE_LENGTH + 100), *WORKER)
 
 
+@pytest.mark.slow
 def test_two_stages_with_drafts_restore_what_one_saved(tmp_path):
     model = sparse_model(tmp_path / "model")
     (case,) = long_cases(model, SPARSE_LENGTH)
