@@ -8,19 +8,19 @@ from uuid import uuid4
 import psutil
 
 from benchmarks.harness.endpoint import Endpoint, EndpointError
-from benchmarks.harness.metrics import scrape
+from benchmarks.harness.metrics import metric
 from benchmarks.harness.workload import PREFILL, PROMPT, REPLY, find_misstep, fresh_prompts, with_twins
 from benchmarks.pack.spec import PackSpec
 from strata_placement.sizes import format_size
 
-METRICS_SECONDS = 1.5  # workers publish each second
+METRICS_SECONDS = 2.5  # workers publish each second
 
 
 def report_tiers(endpoint: Endpoint, server_pid: int, vocab: int = PackSpec.vocab) -> None:
     def missed() -> tuple[float, float]:
         time.sleep(METRICS_SECONDS)
-        misses = [each for each in scrape(endpoint.url) if each.name == "strata_missed_experts_total"]
-        return sum(each.value for each in misses if each.labels["tier"] == "disk"), sum(each.value for each in misses)
+        name = "strata_missed_experts_total"
+        return metric(endpoint.url, name, tier="disk"), metric(endpoint.url, name)
 
     before = missed()
     for run in fresh_prompts([(PROMPT, REPLY), (PROMPT, REPLY), (PREFILL, REPLY)], vocab):
