@@ -17,10 +17,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.harness.endpoint import Endpoint
 from benchmarks.harness.metrics import metric, wait_until
 from benchmarks.overlap.record import record
 from benchmarks.steps.report import ENV
 from tests.support.conversations import SPARSE_BUDGET
+from tests.support.nodes import nodes
 from tests.support.serving import TOLERANCE, serving
 from tests.support.tiny_drafts import CYCLE
 from tests.support.tiny_models import tiny_drafted
@@ -265,3 +267,16 @@ def test_the_benchmark_times_each_stage_with_every_number_of_drafts(rig):
 
     assert all(len(each.first) == len(each.last) > 0 and min(*each.first, *each.last) > 0 for each in times.windows)
     assert min(times.preparing, times.draft_pass, times.state_copy) > 0
+
+
+@pytest.mark.slow
+def test_windows_overlap_across_two_nodes(tmp_path):
+    model = tiny_drafted("qwen35moe").folder
+    command = [model, *FLAGS, *cards(5), "--strata-split", "2"]
+
+    with nodes(tmp_path, command, command) as (first, _), Endpoint(first.url) as endpoint:
+        first.wait_until_healthy()
+        rig = Rig("two-nodes", first, endpoint, model, tmp_path)
+        with rig.overlapping(kept=2, discarded=4):
+            rig.dictate(reply_of(4, 0, 1, 4), drafts=1)
+            rig.dictate(reply_of(0, 1, 2, 4, 1, 5), drafts=2)
