@@ -31,14 +31,15 @@ def hold_to(num_sms: int) -> None:
     torch.cuda.Stream.__new__, torch.cuda.get_device_properties = staticmethod(new_green_stream), Properties
 
 
-def count_sms_in_graph() -> int:
-    """Those on which a replayed graph's programs run."""
+def count_sms() -> tuple[int, int]:
+    """Those on which a kernel's programs run: on the current stream, and in a replayed graph."""
     ran_on, graph = torch.zeros(1 << 16, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
-    _note_sm[(1,)](ran_on)
+    _note_sm[(len(ran_on),)](ran_on)
+    launched = len(ran_on.unique())
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         _note_sm[(len(ran_on),)](ran_on)
     graph.replay()
-    return len(ran_on.unique())
+    return launched, len(ran_on.unique())
 
 
 @triton.jit

@@ -3,13 +3,14 @@
 from functools import cache
 from typing import Any
 
+import torch
 from vllm.logger import init_logger
-from vllm.utils.torch_utils import current_stream
 
 from benchmarks.desktop import few_sms
 from strata_kernels import cards
 from strata_kernels.host import dot_products
 from strata_placement.sizes import GIB, MIB
+from strata_vllm.device.driver import Driver
 from strata_vllm.engine.worker import StrataWorker
 
 logger = init_logger(f"vllm.{__name__}")
@@ -30,11 +31,19 @@ class DesktopWorker(StrataWorker):
         self._num_sms = card.num_sms
         few_sms.hold_to(self._num_sms)
         cards.card_of = cache(lambda device: card)
+        # Strata's threads share the default stream, which has every SM. They get one of these in its place.
+        stream, enter_thread = torch.cuda.Stream(), Driver.enter_thread
+        torch.cuda.default_stream = lambda device=None: stream
+
+        def enter_green_thread(self: Driver) -> None:
+            enter_thread(self)
+            torch.cuda.set_stream(stream)
+
+        Driver.enter_thread = enter_green_thread  # type: ignore[method-assign]
         super().init_device()
 
     def _make_model_runner(self) -> Any:
-        current_stream()  # vLLM makes a stream of its own here, and leaves the default one, which has every SM
-        if (num_sms := few_sms.count_sms_in_graph()) != self._num_sms:
-            raise RuntimeError(f"A graph ran on {num_sms} SMs, not {self._num_sms}.")
-        logger.info("The desktop profile holds kernels to %d SMs.", num_sms)
+        if (counts := few_sms.count_sms()) != (self._num_sms,) * 2:
+            raise RuntimeError(f"A kernel ran on {counts[0]} SMs and a graph on {counts[1]}, not {self._num_sms}.")
+        logger.info("The desktop profile holds kernels to %d SMs.", self._num_sms)
         return super()._make_model_runner()

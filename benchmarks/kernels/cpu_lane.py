@@ -94,7 +94,7 @@ def measure_idle_lane(shape: ExpertShape, num_threads: int) -> str:
     def time_layer(run: GpuExperts) -> float:
         return seconds_each(lambda _: run(0, x, ids, weights), 48)
 
-    without, idle = (time_layer(GpuExperts(driver, cache, 16, each)) for each in (None, lane))
+    without, idle = (time_layer(GpuExperts(driver, cache, TOP_K, 16, each)) for each in (None, lane))
     return f"A layer of hits: {without * 1e6:.1f} us with no lane, {idle * 1e6:.1f} us with one that is sent nothing"
 
 

@@ -56,7 +56,7 @@ class Layers:
             with helper.on_card():
                 helper.cache.grow_to(int(args.helper_share * model_bytes))
                 helper.cache.warm()
-        self.runner = GpuExperts(driver, cache, DECODE_TOKENS, helpers=helpers)
+        self.runner = GpuExperts(driver, cache, TOP_K, DECODE_TOKENS, helpers=helpers)
         dense = torch.empty(2, 1024 * MIB, dtype=torch.uint8, device="cuda")
         size = int(dense.shape[1] * args.dense_us / 1e6 / seconds_each(driver, lambda _: dense[0].copy_(dense[1])))
         self._dense = dense[:, : size // 256 * 256]

@@ -36,7 +36,9 @@ def report_tiers(endpoint: Endpoint, server_pid: int, vocab: int = PackSpec.voca
 
 
 def peak_resident_bytes(pid: int) -> int:
-    """The sum of each process's own peak, which counts pages that a fork shares twice."""
+    """The sum of each process's own peak, less what that counts twice: the pages that they share now."""
     root = psutil.Process(pid)
-    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in (root, *root.children(recursive=True)))
-    return sum(int(kib) << 10 for status in statuses for kib in re.findall(r"VmHWM:\s*(\d+)", status))
+    processes = root, *root.children(recursive=True)
+    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in processes)
+    peaks = sum(int(kib) << 10 for status in statuses for kib in re.findall(r"VmHWM:\s*(\d+)", status))
+    return peaks - sum(usage.rss - usage.pss for usage in (each.memory_full_info() for each in processes))

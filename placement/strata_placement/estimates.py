@@ -1,14 +1,17 @@
 """What a model's prompts and conversations need, before anything can be measured."""
 
-from strata_placement.ledger import PromptCost
+from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
+from strata_placement.ledger import DECODE_TOKENS, PROMPT_GRAPH_SIZES, STANDING_ROUNDS, PromptCost
 from strata_placement.model import Model
 from strata_placement.sizes import MIB
 
 CONTEXT_BYTES = 192 * MIB  # attention's scratch, which grows with the context
+# Of a card's room for experts, the most that longer prompts' graphs may take. A fast link also makes misses cheaper.
+STANDING_SHARE, STANDING_SHARE_IF_FAST, FAST_LINK_GBPS = 0.02, 0.04, 40
 
 
 def prompt_cost(model: Model, prefetch_bytes: int) -> PromptCost:
-    """`prefetch_bytes` holds a layer's experts. Activations are 16-bit, and about a dozen copies are alive at once."""
+    """`prefetch_bytes` is for streamed experts. Activations are 16-bit, and about a dozen copies are alive at once."""
     copies = 8 * model.num_streams + model.top_k + 12
     windows = sum(layer.window_values for layer in model.layers)
     return PromptCost(prefetch_bytes + CONTEXT_BYTES, 2 * (model.hidden_size * copies + windows))
@@ -25,3 +28,19 @@ def kv_capacity(model: Model, num_tokens: int, num_requests: int, num_drafts: in
     kv = num_tokens * sum(layer.token_bytes(value_bytes) + layer.window_values * value_bytes for layer in model.layers)
     drafting = num_tokens * max(layer.token_bytes(value_bytes) for layer in model.layers) if num_drafts else 0
     return kv * 9 // 8 + 6 * state + 32 * MIB + drafting + 3 * num_drafts * state // 2
+
+
+def standing_bytes(model: Model, num_tokens: int) -> int:
+    """For prompts of up to so many tokens to borrow nothing: a buffer for misses, and activations twice over.
+
+    One copy is the graphs', and the other is for what runs outside them.
+    """
+    buffer = 2 * model.largest_layer_expert_bytes // STANDING_ROUNDS
+    return (buffer + 2 * num_tokens * prompt_cost(model, 0).per_token) * (num_tokens > DECODE_TOKENS)
+
+
+def standing_tokens(model: Model, room: int, link_gbps: float) -> int:
+    """The longest prompt whose graph is worth its slots. The faster the link, the more a prompt waits for Python."""
+    most = room * (STANDING_SHARE_IF_FAST if link_gbps >= FAST_LINK_GBPS else STANDING_SHARE)
+    short = (size for size in PROMPT_GRAPH_SIZES if size * model.top_k < LONG_PAIRS_PER_EXPERT * model.num_experts)
+    return max([DECODE_TOKENS, *(size for size in short if standing_bytes(model, size) <= most)])

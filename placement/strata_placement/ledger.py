@@ -13,7 +13,12 @@ SLACK_BYTES = 128 * MIB  # for what a decode step allocates outside its graph: l
 RUNTIME_BYTES = 600 * MIB  # before it can be measured: the CUDA context, kernels, graphs and vLLM's small buffers
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64)  # in requests. Each graph costs VRAM, and padding routes nowhere.
 DRAFTED_GRAPH_SIZES = (1, 4, 8, 16, 64)  # for each length of window
-PROMPT_GRAPH_SIZES = (8, 64)  # in tokens
+DECODE_TOKENS = 64  # a step of no more goes through decode's kernels
+PROMPT_GRAPH_SIZES = (8, DECODE_TOKENS, 256, 512, 768)  # in tokens, as far as a card keeps memory for them
+# A long prompt streams a layer in parts. With places for three of four, the link never waits for a place.
+NUM_PARTS, NUM_PLACES = 4, 3
+# A short prompt passes a layer through a buffer in so many rounds at most. Only in a graph do launches cost little.
+STANDING_ROUNDS, BORROWED_ROUNDS = 16, 5
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class Headroom(NamedTuple):
     block_bytes: int
     token_bytes: int
     chunk: int  # the longest step that is worth its loan, beside the blocks that are held now
+    reserved_bytes: int = 0  # of `num_bytes`, which only a step that cannot do without should plan on
+
+    def without_reserve(self) -> "Headroom":
+        return self._replace(num_bytes=self.num_bytes - self.reserved_bytes, reserved_bytes=0)
 
     def tokens(self, num_blocks: float, blocks_per_token: float = 0.0) -> int:
         left = self.num_bytes - num_blocks * self.block_bytes

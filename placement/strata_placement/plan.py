@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from strata_placement.cards import Card
-from strata_placement.ledger import WORTHWHILE_CHUNK, Ledger
+from strata_placement.ledger import DECODE_TOKENS, WORTHWHILE_CHUNK, Ledger
 from strata_placement.options import Workload
 from strata_placement.paging import KvPaging
 
@@ -29,6 +29,7 @@ class Stage(Role):
     draft_bytes: int  # likewise
     graph_bytes: int  # part of the ledger's runtime
     disk_share: float = 0.0  # of its experts, that neither RAM nor a card holds
+    standing_tokens: int = DECODE_TOKENS  # of the longest prompt that has a graph, and borrows nothing
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Prediction:
     decode_tps: float  # over all of the workload's requests
     prefill_tps: float
     request_s: float
+    weighed_s: float  # what the planner minimises: less of the disk reads that only a fresh prompt has
     decode_limit: str
     prefill_limit: str
     decode_correction: float = 1.0  # what measurements have multiplied the cost model's time by

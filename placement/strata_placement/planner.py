@@ -101,7 +101,7 @@ def _solve(problem: Problem, rigs: Sequence[Rig], state_dir: Path | None, saves:
     saved, warnings = _read(path, model, saves)
     if saved:
         try:
-            forecast, saves = stability.revive(saved, tables, forecast.request_seconds[0]), False
+            forecast, saves = stability.revive(saved, tables, forecast.weighed_seconds[0]), False
             notes.append(f"The saved plan is kept: it fits, and is within {stability.TOLERANCE:.0%} of the best.")
         except stability.Outdated as cause:
             change = f"The saved plan is replaced: {cause}"

@@ -52,7 +52,7 @@ def revive(saved: SavedPlan, tables: Tables, best_seconds: float) -> Forecast:
     forecast = Forecast(tables, _layout(saved, problem), keeps_chunk=True)
     if lacking := shortfalls(forecast):
         raise Outdated(f"it no longer fits. {' '.join(lacking)}")
-    if (seconds := forecast.request_seconds[0]) > (1 + TOLERANCE) * best_seconds:
+    if (seconds := forecast.weighed_seconds[0]) > (1 + TOLERANCE) * best_seconds:
         raise Outdated(
             f"a request would now take {seconds:.2f} s, {seconds / best_seconds - 1:.0%} more than with the best plan."
         )

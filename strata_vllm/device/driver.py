@@ -3,18 +3,31 @@
 import ctypes
 import math
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from vllm.utils.extensible_tensor import uint8_tensor_from_ptr
 from vllm.utils.vmm_driver import CudaVmmDriver
+
+from strata_kernels import native
 
 _PORTABLE_AND_MAPPED, _READ_ONLY = 0x3, 0x8
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _SMALLEST_GRANULE = 2 << 20
 _RETRY_SECONDS = (0.005, 0.05)
+
+FEWEST_SPLIT_COPIES = 32
+
+Copies = np.ndarray  # int64 [copies, 3]: the target's address, the source's, and the bytes
+
+
+def list_copies(targets: Any, sources: Any, sizes: Any) -> Copies:
+    """From arrays or numbers that broadcast together."""
+    return np.stack(np.broadcast_arrays(targets, sources, sizes), axis=-1, dtype=np.int64).reshape(-1, 3)
 
 
 class PinningRefused(RuntimeError):
@@ -41,8 +54,6 @@ class Driver:
         self._cuda = ctypes.CDLL("libcuda.so.1")
         self._cuda.cuMemHostRegister_v2.argtypes = (_POINTER, _SIZE, ctypes.c_uint)
         self._cuda.cuMemHostGetDevicePointer_v2.argtypes = (_POINTER, _POINTER, ctypes.c_uint)
-        self._cuda.cuMemcpyHtoDAsync_v2.argtypes = (_POINTER, _POINTER, _SIZE, _POINTER)
-        self._cuda.cuMemcpyDtoHAsync_v2.argtypes = (_POINTER, _POINTER, _SIZE, _POINTER)
 
     def enter_thread(self) -> None:
         torch.cuda.set_device(self.device)
@@ -93,18 +104,30 @@ class Driver:
     def unpin(self, address: int) -> None:
         self._cuda.cuMemHostUnregister(_POINTER(address))
 
-    def upload(self, copies: list[tuple[int, int, int]]) -> None:
-        """Queue (device address, host address, bytes) copies on the current stream."""
-        self._queue(self._cuda.cuMemcpyHtoDAsync_v2, copies)
+    def upload(self, copies: Copies) -> None:
+        """Queue copies from the host on the current stream."""
+        stream = torch.cuda.current_stream()
+        if len(copies) < FEWEST_SPLIT_COPIES:
+            return self._queue(self._cuda.cuMemcpyHtoDAsync_v2, copies, stream)
+        self._second_stream.wait_stream(stream)  # the link idles between one stream's copies
+        self._queue(self._cuda.cuMemcpyHtoDAsync_v2, copies[0::2], stream)
+        self._queue(self._cuda.cuMemcpyHtoDAsync_v2, copies[1::2], self._second_stream)
+        stream.wait_stream(self._second_stream)
 
-    def download(self, copies: list[tuple[int, int, int]]) -> None:
-        """Likewise, with (host address, device address, bytes)."""
-        self._queue(self._cuda.cuMemcpyDtoHAsync_v2, copies)
+    def download(self, copies: Copies) -> None:
+        self._queue(self._cuda.cuMemcpyDtoHAsync_v2, copies, torch.cuda.current_stream())
 
-    def _queue(self, copy: Callable[..., int], copies: list[tuple[int, int, int]]) -> None:
-        stream = torch.cuda.current_stream().cuda_stream
-        for target, source, num_bytes in copies:
-            self._check(copy(target, source, num_bytes, stream))
+    def move(self, copies: Copies) -> None:
+        """Within the card."""
+        self._queue(self._cuda.cuMemcpyDtoDAsync_v2, copies, torch.cuda.current_stream())
+
+    @cached_property
+    def _second_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device, priority=-1)
+
+    def _queue(self, copy: Any, copies: Copies, stream: torch.cuda.Stream) -> None:
+        copies, function = np.ascontiguousarray(copies), ctypes.cast(copy, _POINTER)
+        self._check(native.library().strata_queue_copies(function, copies.ctypes.data, len(copies), stream.cuda_stream))
 
     def torch_bytes(self) -> int:
         return torch.cuda.memory_reserved(self.device)

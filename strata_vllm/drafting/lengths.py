@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from vllm.config import VllmConfig
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
@@ -27,7 +28,7 @@ class DraftLengths:
         self.fixed_overlaps = False  # whether a fixed number does, where it may
         self.overlaps = False  # the window that was chosen last
         self._window, self._copies = DraftWindow(self.most), DraftWindow(self.most, are_copied=True)
-        self._graph_tokens = config.compilation_config.max_cudagraph_capture_size
+        self._graph_tokens = decode_cudagraph_capture_max_tokens(config.compilation_config)
         self._answers: deque[tuple[float, dict[str, int]]] = deque(maxlen=num_stages)
 
     def __getitem__(self, num_requests: int) -> int:

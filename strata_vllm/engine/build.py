@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from vllm.config.compilation import CompilationConfig, decode_cudagraph_capture_max_tokens
 
 from strata_kernels.drafts.accept import accept_drafts
 from strata_kernels.quants import ggml
 from strata_patches import delta_net_tiles, dropped_drafts, routing_forms, seeded_drafts
 from strata_placement import estimates
 from strata_placement.cost.calibration import DISK_BOUND_SHARE, LONG_PAIRS_PER_EXPERT
+from strata_placement.ledger import DECODE_TOKENS
 from strata_placement.sizes import MIB
 from strata_vllm.device.cards import Card
 from strata_vllm.device.driver import Driver
@@ -127,6 +129,18 @@ def _pictures(launch: Launch, checkpoint: Checkpoint, stock: Stock) -> PicturesI
     return PicturesInSteps(take_over_tower(launch.model, checkpoint, launch.pictures), stock.runner)
 
 
+def _graph_tokens(graphs: CompilationConfig, host: HostSide, has_helpers: bool) -> tuple[int, int]:
+    """The most for decode's kernels, and for any graph. Larger ones run as short prompts, if those can be captured."""
+    store, sizes = host.store, graphs.cudagraph_capture_sizes or []
+    if must_decode := has_helpers or store.most_at_once < store.num_experts:  # the host takes part in their prompts
+        sizes = [size for size in sizes if size <= max(decode_cudagraph_capture_max_tokens(graphs), DECODE_TOKENS)]
+        prompts = graphs.prefill_cudagraph_capture_token_sizes or ()
+        graphs.prefill_cudagraph_capture_token_sizes = [size for size in prompts if size in sizes]
+    most = max([MIN_DECODE_TOKENS, *sizes])
+    is_long = most * host.top_k >= LONG_PAIRS_PER_EXPERT * store.num_experts
+    return most if must_decode or is_long else min(most, DECODE_TOKENS), most
+
+
 def _on_card(
     launch: Launch,
     stock: Stock,
@@ -139,7 +153,7 @@ def _on_card(
     config, assignment = stock.config, launch.stages[stock.worker.rank]
     dtype, largest_chunk = config.model_config.dtype, config.scheduler_config.max_num_batched_tokens
     cache = ExpertCache(driver, host.store, launch.cache, weights.num_trunk_layers)
-    max_decode_tokens = max([MIN_DECODE_TOKENS, *(config.compilation_config.cudagraph_capture_sizes or ())])
+    max_decode_tokens, standing_tokens = _graph_tokens(config.compilation_config, host, bool(assignment.helpers))
     lane = None
     if host.team or host.store.handle or weights.row_requests:
         max_tokens = max(max_decode_tokens, LONG_PAIRS_PER_EXPERT * host.store.num_experts // host.top_k)
@@ -151,8 +165,9 @@ def _on_card(
     )
     helpers = open_helpers(cards, open_driver, driver, cache, weights.host, dtype, sizes, launch.cache)
     looks_ahead = assignment.disk_share > DISK_BOUND_SHARE or weights.is_pinning_limited
+    helping = [each.helper for each in helpers]
     experts = GpuExperts(
-        driver, cache, max_decode_tokens, lane, host.routers, [each.helper for each in helpers], looks_ahead
+        driver, cache, host.top_k, max_decode_tokens, lane, host.routers, helping, looks_ahead, standing_tokens
     )
     cost = estimates.prompt_cost(weights.checkpoint.spec, cache.prefetch_layout.num_bytes)
     memory = VramManager(driver, gauges[0], experts, assignment.cards[0].reserve, cost, largest_chunk, helpers)

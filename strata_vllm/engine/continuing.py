@@ -49,17 +49,20 @@ class ContinuingScheduler(Scheduler):
         self.turns.parking.num_slots = num_slots
         logger.info("Idle conversations have %s of RAM.", format_size(num_slots * block_bytes))
 
-    def prepare_for(self, waiting: list[Request]) -> tuple[dict[Request, int], bool]:
+    def prepare_for(self, waiting: list[Request], chunk: int) -> tuple[dict[Request, int], bool]:
         """Before a step. Returns how many tokens these requests have cached, and whether blocks came or went for it."""
         if not self.turns:
             return {}, False
         if self.ram_watch and self._must_resize_ram:
             self.turns.resize_ram(self.ram_watch.num_slots)
         starts, num_blocks = self.turns.expect(waiting)
+        cached = {request: point.end for request, point in starts.items()}
+        if any(each.num_tokens - cached.get(each, each.num_computed_tokens) > chunk for each in waiting):
+            num_blocks = self.kv_cache_config.num_blocks  # bringing parked ones back costs less than shorter chunks
         may_evict = bool(self.turns.parking.slots) and not self.finished_req_ids  # the disk cache has yet to see those
         has_made_way = may_evict and self.retention.make_way(num_blocks, self.turns.wanted_blocks)
         has_fetched = self.turns.fetch(starts)
-        return {request: point.end for request, point in starts.items()}, has_made_way or has_fetched
+        return cached, has_made_way or has_fetched
 
     def finish_step(self, step: SchedulerOutput) -> tuple[Moves, bool]:
         """Once vLLM has made it. Returns its moves, and whether idle blocks were trimmed."""

@@ -35,6 +35,7 @@ class ElasticSteps(Steps):
         self._num_resumed = 0  # how often the card has given up on the host, and been set going again
         self._scoring_prompts: set[str] = set()
         self._patience = Patience()
+        self.may_replay = True  # whether this step may use a graph
 
     @property
     def has_failed(self) -> bool:
@@ -137,6 +138,7 @@ class ElasticSteps(Steps):
         num_decoded = len(step.num_scheduled_tokens) + sum(map(len, step.scheduled_spec_decode_tokens.values()))
         has_prompt = is_new or num_tokens > num_decoded
         self._experts.is_patient = self._patience.lasts
+        self.may_replay = not self._experts.is_patient and self._experts.can_replay(num_tokens)
         if num_tokens and not has_prompt:
             self._patience.count_decode_step()
         keeps_loan = bool((notes := StepNotes.of(step)) and notes.keeps_loan)

@@ -13,7 +13,7 @@ from vllm.v1.worker.mamba_utils import is_mamba_group
 
 from strata_patches import dry_launches, kv_allocation
 from strata_placement import estimates
-from strata_placement.ledger import SLACK_BYTES, SMALLEST_CHUNK, conversation_limit
+from strata_placement.ledger import SMALLEST_CHUNK, conversation_limit
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.drafting import method
 from strata_vllm.engine import kv_paging
@@ -85,7 +85,7 @@ def _limit_on(card: OnCard, runtime: Runtime) -> int:
     memory.admit(*adopt_token_buffers(card.driver, runner.get_model(), stock.speculator, inputs, runner.max_num_reqs))
     card.experts.streaming.release_buffer()
     card.driver.release_torch_cache()
-    room = memory.gauge.free_bytes() - memory.reserve - SLACK_BYTES - max(runtime.assignment.graph_bytes, LATE_BYTES)
+    room = memory.gauge.free_bytes() - memory.reserve - memory.slack - max(runtime.assignment.graph_bytes, LATE_BYTES)
     if (limit := conversation_limit(room, memory.prompt_cost)) <= 0:
         raise StrataError(
             f"{memory.gauge.card} has no room for conversations once the model is loaded. Raise its cap or free it by "

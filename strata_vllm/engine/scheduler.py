@@ -65,7 +65,7 @@ class SyncStrataScheduler(ContinuingScheduler):
             even_out(self.running)
             self.drafts.before(self.running, self._ahead.is_possible and self.get_request_counts() == (1, 0))
         waiting = self._next_in_line()
-        cached, has_swapped = self.prepare_for(waiting)
+        cached, has_swapped = self.prepare_for(waiting, self._budget.chunk)
         if has_swapped:
             self._budget.keep_only(self.retention.kept_blocks())
         step, is_replies_turn = self._schedule_within_limits(waiting, cached, throttle_prefills)

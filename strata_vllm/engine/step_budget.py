@@ -31,6 +31,10 @@ class StepBudget:
                 if group.max_allocated_blocks_per_request(config) > 1:  # a ring keeps its one block
                     self._token_blocks += 1 / group.block_size
 
+    @property
+    def chunk(self) -> int:
+        return min((stage.chunk for stage in self.headroom), default=sys.maxsize)
+
     def weigh_by(self, weigh: Callable[[Collection[int]], float]) -> None:
         """It gives the room that some blocks take on a card, in blocks. Those whose KV is in RAM take less."""
         self._weigh, self._capacity = weigh, weigh(self._all_blocks)
@@ -46,18 +50,21 @@ class StepBudget:
 
         Each chunk streams the experts again, so no request joins a prompt whose chunk it would shorten.
         """
-        chunk = min([largest, *(stage.chunk for stage in self.headroom)])
+        chunk = min(largest, self.chunk)
         num_wanted, num_joining = sum(running), 0
         for num_tokens in waiting:
-            num_wanted += num_tokens
-            if (running or num_joining) and self._tokens(len(running), num_joining + 1) < min(chunk, num_wanted):
+            fitting = self._tokens(len(running), num_joining + 1)
+            if (running or num_joining) and fitting < min(chunk, num_wanted + num_tokens):
                 break
-            num_joining += 1
+            num_wanted, num_joining = num_wanted + num_tokens, num_joining + 1
+        if chunk < num_wanted <= min(largest, self._tokens(len(running), num_joining, keeps_reserve=True)):
+            chunk = num_wanted  # refilling every slot costs less than one more chunk
         return min(chunk, self._tokens(len(running), num_joining)), num_joining
 
-    def _tokens(self, num_running: int, num_joining: int) -> int:
+    def _tokens(self, num_running: int, num_joining: int, keeps_reserve: bool = False) -> int:
         added = (num_running + num_joining) * self._chunk_blocks + num_joining * self._arrival_blocks
         held = self._weigh(self._blocks) + added
+        stages = [each.without_reserve() for each in self.headroom] if keeps_reserve else self.headroom
         # Blocks cannot pass the capacity, so either bound will do.
-        each = (max(stage.tokens(held, self._token_blocks), stage.tokens(self._capacity)) for stage in self.headroom)
+        each = (max(stage.tokens(held, self._token_blocks), stage.tokens(self._capacity)) for stage in stages)
         return max(SMALLEST_CHUNK, min(each, default=sys.maxsize))

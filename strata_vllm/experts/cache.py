@@ -79,7 +79,7 @@ class ExpertCache(Pools):
         pool = self.pool_of(index)
         sources = Sources(
             host=self.store.table[index, 1].to(device, copy=True),
-            prefetched=torch.from_numpy(self.prefetch_layout.offsets(layer)).to(device),
+            prefetched=torch.from_numpy(self.prefetch_layout.offsets(index, layer)).to(device),
             deal=torch.zeros(layer.num_experts + 3, dtype=torch.int32, device=device),
         )
         # A late fetch reads its layer's placement while the next layer is looked up, so each has its own.

@@ -9,8 +9,9 @@ from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture
 
 from strata_kernels.cache.fetch import fetch
 from strata_kernels.cache.lookup import Counter, Mode
+from strata_kernels.cache.rounds import Line, line_up
 from strata_kernels.experts.compute import ExpertPass, ExpertShape
-from strata_kernels.experts.grouping import CPU_LANE, CpuShare, PairGroups, combine, group_pairs
+from strata_kernels.experts.grouping import LONG_TILE_PAIRS, CpuShare, PairGroups, combine, group_pairs
 from strata_kernels.host import mailbox, stopwatch
 from strata_kernels.host.mailbox import Flag
 from strata_kernels.int8 import sizes as int8_sizes
@@ -18,14 +19,15 @@ from strata_kernels.int8.experts import Int8Pass
 from strata_kernels.quants.decoders import grid_of
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.helper_deal import Kind
+from strata_placement.ledger import BORROWED_ROUNDS, NUM_PARTS, NUM_PLACES, STANDING_ROUNDS
 from strata_vllm.device.driver import Driver
 from strata_vllm.errors import StrataError
 from strata_vllm.experts.cache import ExpertCache
+from strata_vllm.experts.lanes import rounds
 from strata_vllm.experts.lanes.helper.card import Helper, Routed
 from strata_vllm.experts.lanes.helper.group import HelperGroup
 from strata_vllm.experts.lanes.host import HostLane
 from strata_vllm.experts.lanes.look_ahead import guess_experts
-from strata_vllm.experts.lanes.prefetch import NUM_PARTS, Copy
 from strata_vllm.experts.lanes.prompt_share import PromptShare
 from strata_vllm.experts.lanes.shared import SharedLane, add_shared
 from strata_vllm.experts.lanes.streaming import Streaming
@@ -41,21 +43,29 @@ class GpuExperts:
         self,
         driver: Driver,
         cache: ExpertCache,
+        top_k: int,
         max_decode_tokens: int,
         lane: HostLane | None = None,
         routers: Sequence[torch.Tensor | None] = (),
         helpers: Sequence[Helper] = (),
         looks_ahead: bool = True,
+        standing_tokens: int = 0,
     ) -> None:
-        """Without `looks_ahead`, decode spends no time on guessing what to read from disk."""
+        """Without `looks_ahead`, decode spends no time on guessing what to read from disk.
+
+        Short prompts of up to `standing_tokens` have a buffer of their own, and can be captured.
+        """
         self.cache, self.max_decode_tokens, self.lane = cache, max_decode_tokens, lane
+        self.standing_tokens = max(standing_tokens, max_decode_tokens)
+        standing_bytes = self._landing_bytes(STANDING_ROUNDS) * (standing_tokens > max_decode_tokens)
+        self._standing = torch.empty(standing_bytes, dtype=torch.uint8, device=driver.device)
         self.helpers = HelperGroup(helpers, driver.device)
         self.stopwatches = torch.zeros(len(LANES), 2, dtype=torch.int64, device=driver.device)
         self.is_warming_up = False  # results are then of no use
         self.is_patient = False  # the host then waits for the CPU lane too, in the card's place
         self.int8: defaultdict[ExpertShape, set[int]] = defaultdict(set)  # long prompts' sizes at which that is faster
         self._link_wait, self._cpu_wait, self._disk_wait = self.stopwatches
-        self._driver, self._routers = driver, routers
+        self._driver, self._routers, self._top_k = driver, routers, top_k
         self._from_disk = cache.store.handle is not None
         self._looks_ahead = self._from_disk and looks_ahead
         self._has_small_ring = cache.store.most_at_once < cache.store.num_experts
@@ -78,18 +88,34 @@ class GpuExperts:
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, shared: SharedLane | None = None
     ) -> torch.Tensor:
         if len(x) > self.max_decode_tokens and layer < self.cache.num_trunk_layers:
-            is_short = ids.numel() < LONG_PAIRS_PER_EXPERT * self.cache.store.num_experts
-            run = self._short_prompt if is_short else self._long_prompt
+            run = self._short_prompt if self._is_short(len(x)) else self._long_prompt
         elif self._has_small_ring:
             run = self._decode_in_turns
         else:
             return self._decode(layer, (x, ids, weights), shared)
         return add_shared(run(layer, (x, ids, weights)), shared)
 
+    def borrowed_bytes(self, num_tokens: int) -> int:
+        """Of the buffer for a prompt's absent experts."""
+        is_short = self._is_short(num_tokens)
+        return self._landing_bytes(BORROWED_ROUNDS) if is_short else self.cache.prefetch_layout.num_bytes
+
+    def can_replay(self, num_tokens: int) -> bool:
+        """A graph would leave all of a loose layer's misses to the CPU."""
+        return num_tokens <= self.max_decode_tokens or not self.cache.store.loose
+
     def forget_unanswered(self) -> None:
         """After a wait for the host ran out, with every card idle. Helpers may have been filled from stale RAM."""
         if self._from_disk:
             self.helpers.forget_experts()
+
+    def _is_short(self, num_tokens: int) -> bool:
+        return num_tokens * self._top_k < LONG_PAIRS_PER_EXPERT * self.cache.store.num_experts
+
+    def _landing_bytes(self, num_rounds: int) -> int:
+        """Of a buffer through which any of the trunk's layers passes in so many rounds."""
+        largest = max(layer.shape.num_bytes for layer in self.cache.layers[: self.cache.num_trunk_layers])
+        return 2 * -(-self.cache.store.num_experts // num_rounds) * largest
 
     def _work(self, layer: int, routed: Routed, kind: type[ExpertPass] = ExpertPass) -> ExpertPass:
         return kind(self.cache.layers[layer].shape, *routed[:2], self.cache.lookups[layer].placement.addresses)
@@ -160,47 +186,36 @@ class GpuExperts:
     def _short_prompt(self, layer: int, routed: Routed) -> torch.Tensor:
         """Only routed experts move. Those of the last tokens stay, since the reply will want them."""
         routed, shares = self.helpers.hand_out(layer, routed, Kind.PROMPT)
-        work = self._work(layer, routed)
-        lookup, ids, num_experts = self.cache.lookups[layer], work.ids, self.cache.store.num_experts
-        num_admitted_tokens = self.cache.num_slots // len(self.cache.layers) // ids.shape[1]
+        (x, ids, weights), lookup, host = routed, self.cache.lookups[layer], self.cache.layers[layer]
+        if len(x) <= self.standing_tokens:
+            buffer, num_bytes = self._standing.data_ptr(), len(self._standing)
+        else:
+            buffer = self.streaming.hold_buffer(num_bytes := self.borrowed_bytes(len(x)))
+        size = min(host.num_experts, num_bytes // 2 // host.shape.num_bytes) if buffer else host.num_experts
+        line = Line.empty(ids, host.num_experts, size)
+        work, out = ExpertPass(host.shape, x, line.ids, line.addresses), torch.empty_like(x)
         # In a small ring, the CPU's experts would all have to be there at once. A loose layer's cannot be fetched.
         if by_host := self._has_small_ring or layer in self.cache.store.loose:
             lookup = lookup._replace(sources=lookup.sources._replace(deal=self._no_deal))
-        lookup.place(ids, Mode.SHORT_PROMPT, self.streaming.hold_buffer(), num_admitted_tokens)
-        if by_host:
-            self._upload_misses(layer)
-        else:
+        lookup.place(ids, Mode.SHORT_PROMPT)
+        line_up(line, lookup, ids, buffer, size)
+        if not by_host:
             self._ask_host(layer, routed, is_decode=False)
-            stopwatch.start(self._link_wait)
-            fetch(lookup, lookup.placement.fetches)
-            if self._cpu:
-                fetch(lookup, lookup.placement.late_fetches)
-                ids = torch.where(lookup.placement.lanes[ids] == CPU_LANE.value, -1, ids)
-            stopwatch.stop(self._link_wait)
-        work.run_range(group_pairs(ids, num_experts, pairs_per_tile=32), range(num_experts))
-        cpu = self._await_cpu(layer)
-        return combine(work.outputs, *routed[1:], cpu, self.helpers.wait_for(shares, None), list(shares.values()))
-
-    def _upload_misses(self, layer: int) -> None:
-        placement, sizes = self.cache.lookups[layer].placement, self.cache.layers[layer].shape.matrix_bytes
-        listed, targets = placement.fetches.cpu().numpy(), placement.addresses.cpu().numpy()
-
-        def list_copies(experts: np.ndarray, sources: np.ndarray) -> list[Copy]:
-            ends = targets[:, experts].ravel().tolist(), sources[:, experts].ravel().tolist()
-            return list(zip(*ends, np.repeat(sizes, len(experts)).tolist(), strict=True))
-
-        stopwatch.start(self._disk_wait)
-        self._uploads.queue(layer, listed[1 : 1 + listed[0]], list_copies)
-        stopwatch.stop(self._disk_wait)
+        bringing = rounds.by_host(self._uploads, layer, lookup, line) if by_host else rounds.by_kernel(lookup, line)
+        stopwatch.start(waited := self._disk_wait if by_host else self._link_wait)
+        rounds.run_rounds(work, line, size, *bringing, self._link)
+        if self._cpu and not by_host:
+            fetch(lookup, lookup.placement.late_fetches)
+        stopwatch.stop(waited)
+        cpu, running = self._await_cpu(layer), self.helpers.wait_for(shares, None)
+        return combine(work.outputs, ids, weights, cpu, running, list(shares.values()), out)
 
     def _ask_host(self, layer: int, routed: Routed, is_decode: bool, likely: torch.Tensor | None = None) -> None:
         if not self.lane or not (self._cpu or self._from_disk):
             return
-        x, box, lookups = routed[0], self.lane.box, self.cache.lookups
-        if self._cpu and not is_decode:  # too much for the one program that posts
-            box.x[: x.numel()].copy_(x.flatten(), non_blocking=True)
+        box, lookups = self.lane.box, self.cache.lookups
         guesses = None if likely is None else (likely, lookups[layer + 1])
-        mailbox.post(box, layer, lookups[layer], routed, guesses, has_x=not is_decode)
+        mailbox.post(box, layer, lookups[layer], routed, guesses, is_prompt=not is_decode)
         if self._from_disk:
             store = self.cache.store
             mailbox.wait_on_host(box.flags, Flag.LOCATED, self._disk_wait)
@@ -221,7 +236,7 @@ class GpuExperts:
         return CpuShare(lookup.placement.lanes, lookup.placement.num_on_cpu, box.out)
 
     def _long_prompt(self, layer: int, routed: Routed) -> torch.Tensor:
-        """As soon as a part of this layer is computed, the same part of the next starts across the link."""
+        """As soon as a part of this layer is computed, the next that has no place yet starts across the link."""
         host, streaming, is_last = self.cache.layers[layer], self.streaming, layer + 1 == self.cache.num_trunk_layers
         if layer == 0:
             self._begin_long_prompt(routed)
@@ -233,21 +248,26 @@ class GpuExperts:
             self.cache.counters[Counter.ON_CPU] += len(share.experts)
         else:
             self._held_back = np.zeros_like(late)
-        for part in range(NUM_PARTS):
+        if not is_last:  # its last parts get their places only once it has routed
+            placeless = slice(NUM_PLACES * self.cache.prefetch_layout.experts_per_part, None)
+            self._held_back[placeless] = self._absent[layer + 1, placeless]
+        for part in range(NUM_PLACES):
             streaming.send(layer, part, late)
         size = int8_sizes.class_of(ids.numel() // host.num_experts, int8_sizes.PAIRS_PER_EXPERT)
         is_int8 = size in self.int8[host.shape]
         work = self._work(layer, (x, share.ids if share else ids, routed[2]), Int8Pass if is_int8 else ExpertPass)
         self.cache.lookups[layer].place(work.ids, Mode.LONG_PROMPT, streaming.hold_buffer())
-        groups = group_pairs(work.ids, host.num_experts, pairs_per_tile=128)
+        groups = group_pairs(work.ids, host.num_experts, LONG_TILE_PAIRS)
         for part in range(NUM_PARTS):
             stopwatch.start(self._link_wait)
             streaming.arrived[part].wait()
             stopwatch.stop(self._link_wait)
             if experts := self.cache.prefetch_layout.experts_in(part, host):
                 work.run_range(groups, experts)
-            if not is_last:
-                streaming.send(layer + 1, part, self._absent[layer + 1] & ~self._held_back)
+            if part + NUM_PLACES < NUM_PARTS:
+                streaming.send(layer, part + NUM_PLACES, late)
+            elif not is_last:
+                streaming.send(layer + 1, part + NUM_PLACES - NUM_PARTS, self._absent[layer + 1] & ~self._held_back)
         if cpu and share:
             stopwatch.start(self._cpu_wait)
             cpu.compute(share, work.outputs)

@@ -7,7 +7,7 @@ import torch
 
 from strata_kernels.cache.lookup import Pool
 from strata_placement.ledger import PoolDemand
-from strata_vllm.device.driver import Driver
+from strata_vllm.device.driver import Driver, list_copies
 from strata_vllm.device.pages import PagedRange
 from strata_vllm.experts.store import ExpertStore
 
@@ -24,7 +24,6 @@ class SlotPool:
         self.num_slots = 0
         num_keys = self.demand.num_experts
         self.range = PagedRange(driver, num_keys * self.demand.slot_bytes, page_bytes)
-        self._slots = self.range.tensor.view(num_keys, -1)
         self.tables = Pool(
             header=torch.tensor([self.range.address, 0, 0, 0], device=device),
             slot_of=torch.full((num_keys,), -1, dtype=torch.int32, device=device),
@@ -47,8 +46,8 @@ class SlotPool:
         if take_back:
             self._write_back(dropped[key_in[dropped] >= 0], key_in, take_back)
         sources, targets = kept[kept >= num_slots], dropped[dropped < num_slots]
-        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
-            self._slots[target].copy_(self._slots[source])
+        moves = list_copies(self._addresses(targets), self._addresses(sources), self.demand.slot_bytes)
+        self._driver.move(moves[key_in[sources] >= 0])
         for table in (key_in, ranks):
             table[targets] = table[sources]
             table[num_slots:] = -1
@@ -86,20 +85,17 @@ class SlotPool:
 
     def _write_back(self, slots: np.ndarray, key_in: np.ndarray, take_back: Callable[[np.ndarray], np.ndarray]) -> None:
         positions, experts = np.divmod(key_in[slots], self._store.num_experts)
-        targets, size = (
-            take_back(np.take(self.layers, positions) * self._store.num_experts + experts),
-            self.demand.slot_bytes,
-        )
-        ends = zip(targets.tolist(), (self.range.address + slots * size).tolist(), strict=True)
-        self._driver.download([(target, source, size) for target, source in ends if target])
+        targets = take_back(np.take(self.layers, positions) * self._store.num_experts + experts)
+        self._driver.download(list_copies(targets, self._addresses(slots), self.demand.slot_bytes)[targets != 0])
 
     def _load(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
         sources = self._store.locate(layer, experts, keep=False)[:, experts]
-        targets = self.range.address + slots * self.demand.slot_bytes
-        for addresses, size in zip(sources, self._store.layers[layer].shape.matrix_bytes, strict=True):
-            self._driver.upload([(*ends, size) for ends in zip(targets.tolist(), addresses.tolist(), strict=True)])
-            targets += size
+        sizes = np.array(self._store.layers[layer].shape.matrix_bytes)[:, None]
+        self._driver.upload(list_copies(self._addresses(slots) + sizes.cumsum(0) - sizes, sources, sizes))
         self._driver.synchronize()  # the next experts may pass through the same RAM
+
+    def _addresses(self, slots: np.ndarray) -> np.ndarray:
+        return self.range.address + slots * self.demand.slot_bytes
 
     def _set_num_slots(self, num_slots: int) -> None:
         self.num_slots = num_slots

@@ -13,7 +13,7 @@ from strata_patches import tokenizer_copies
 from strata_placement.cards import OLDEST_WITH_BFLOAT16
 from strata_placement.cost.calibration import DISK_BOUND_SHARE
 from strata_placement.ledger import DRAFTED_GRAPH_SIZES, GRAPH_SIZES, PROMPT_GRAPH_SIZES, graph_sizes
-from strata_placement.plan import Plan
+from strata_placement.plan import Plan, Stage
 from strata_placement.rig import Capability
 from strata_vllm.launch import command_line, disk_cache, drafting, pictures, replicas, shown_cards
 from strata_vllm.launch.assigning import make_launch
@@ -60,7 +60,7 @@ def prepare(args: Any, settings: Settings) -> ModelSpec:
         if plan.nodes and lacks_bfloat16 and args.dtype == "auto":
             args.dtype = "float16"  # that card may be on another machine
         choose_backends(args, checkpoint.spec.has_latent_attention)
-        _set_gpu_defaults(args, any(stage.disk_share > DISK_BOUND_SHARE for each in plans for stage in each.stages))
+        _set_gpu_defaults(args, [stage for each in plans for stage in each.stages])
     else:
         _set_cpu_defaults(args, plan, checkpoint.spec)
     if len(plan.stages) > 1:
@@ -129,7 +129,8 @@ def _set_stages(args: Any, num_stages: int) -> None:
     os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "3600")
 
 
-def _set_gpu_defaults(args: Any, is_disk_bound: bool) -> None:
+def _set_gpu_defaults(args: Any, stages: list[Stage]) -> None:
+    is_disk_bound = any(stage.disk_share > DISK_BOUND_SHARE for stage in stages)
     os.environ.setdefault("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "128")  # borrowed by every prompt
     args.max_model_len = args.max_model_len or -1  # the model's own, or as much of it as fits
     args.enable_extensible_kv_cache = False
@@ -149,7 +150,7 @@ def _set_gpu_defaults(args: Any, is_disk_bound: bool) -> None:
         compilation.decode_cudagraph_capture_request_sizes = graph_sizes(sizes, args.max_num_seqs)
         compilation.max_decode_cudagraph_capture_tokens = GRAPH_SIZES[-1]
     if not compilation.prefill_cudagraph_capture_token_sizes:  # longer prompts borrow memory, which a graph would keep
-        most = args.max_num_batched_tokens
+        most = min(args.max_num_batched_tokens, *(stage.standing_tokens for stage in stages))
         compilation.prefill_cudagraph_capture_token_sizes = graph_sizes(PROMPT_GRAPH_SIZES, most)
 
 

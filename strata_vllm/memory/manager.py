@@ -1,5 +1,6 @@
 """Shares a card's VRAM out. The expert cache has whatever prompts, conversations and other programs leave."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence, Set
@@ -28,6 +29,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 CAUTION_SECONDS = 10.0  # after running out of memory, for which more is kept free
 LONGEST_DOUBT_SECONDS = 600.0  # for which memory that the card keeps refusing is not asked for again
+IDLE_SECONDS = 3.0  # for which the next request may take over the last one's pages. New slots would stay empty.
 
 
 class Tenant(Protocol):
@@ -66,7 +68,7 @@ class VramManager:
         self.tiers, self._logged_chunk = Tiers(driver, experts), largest_chunk
         self._torch_at_rest = driver.torch_bytes()
         self._logprob_bytes = self._caution_bytes = self._tower_bytes = 0
-        self._had_prompt = False
+        self._had_prompt, self._idle_since = False, math.inf
         self._cautious_until, self._warning = 0.0, LowWarning(gauge.card)
         self._unusable_bytes, self._doubtful_until, self._doubt_seconds = 0, 0.0, CAUTION_SECONDS
         gauge.own_bytes = self._own_bytes
@@ -74,6 +76,12 @@ class VramManager:
     @property
     def kv(self) -> KvPages | None:
         return next((tenant for tenant in self._tenants if isinstance(tenant, KvPages)), None)
+
+    @property
+    def slack(self) -> int:
+        """For what a step with no loan allocates outside its graph."""
+        further_tokens = self._experts.standing_tokens - self._experts.max_decode_tokens
+        return SLACK_BYTES + further_tokens * self.prompt_cost.per_token
 
     def admit(self, *tenants: Tenant) -> None:
         """vLLM makes their tensors as it starts."""
@@ -99,14 +107,16 @@ class VramManager:
     ) -> None:
         """Make room for a step. Raises OutOfMemoryError, with nothing run, if only a smaller step can fit."""
         # The step after a prompt is launched before the prompt's token is sent, which must not wait for pages to move.
-        keeps_loan, self._had_prompt = keeps_loan or (self._had_prompt and num_tokens > 0), has_prompt
-        needs_loan = num_tokens > self._experts.max_decode_tokens or (has_prompt and num_requests > STANDING_REQUESTS)
-        num_tokens *= needs_loan
+        keeps_loan, self._had_prompt = keeps_loan or (self._had_prompt and (num_tokens > 0 or self.is_open)), has_prompt
+        self._idle_since = math.inf if num_tokens or not self.is_open else time.monotonic()
+        keeps_pages = self.is_open and (has_prompt or keeps_loan or not num_tokens)
+        is_large = num_tokens > self._experts.standing_tokens or logprob_bytes > 0
+        num_tokens *= is_large or (has_prompt and num_requests > STANDING_REQUESTS)
         borrows_more = num_tokens > self.lent_tokens or logprob_bytes > self._logprob_bytes
         has_ended = not num_tokens and not keeps_loan
         if borrows_more or (num_tokens < self.lent_tokens and (has_ended or self._kv_growth() > self._cache.num_bytes)):
             self.pages_lent += self._set_loan(num_tokens, logprob_bytes)
-        elif self.kv and self.kv.wanted != self.kv.range.backed:
+        elif (kv := self.kv) and not (kv.wanted <= kv.range.backed if keeps_pages else kv.wanted == kv.range.backed):
             self.pages_lent += self._rebalance()
         elif has_prompt:
             self.guard()
@@ -136,9 +146,15 @@ class VramManager:
                 self.tiers.wait_until_idle()
                 helper.refill()
                 self.tiers.note_holders()
+        if time.monotonic() - self._idle_since > IDLE_SECONDS:
+            self._idle_since = math.inf
+            self._set_loan(0, 0)
         free = self.gauge.free_bytes()
         if free < self.reserve:
             overrun = self._overrun(self._driver.torch_bytes())
+            if overrun and not self.lent_tokens:  # prompts of many sizes have each left blocks in torch's cache
+                self._driver.synchronize()
+                self._driver.release_torch_cache()
             pages = self._rebalance() if self._cache.num_bytes else 0
             self.pages_shed += pages
             if free + overrun < self.reserve:  # else our own steps are the cause, which no user can mend
@@ -177,7 +193,7 @@ class VramManager:
 
     def _overrun(self, torch_bytes: int) -> int:
         """What steps took beyond their loan and the slack."""
-        return max(0, torch_bytes - self._torch_at_rest - self.lent_bytes - SLACK_BYTES)
+        return max(0, torch_bytes - self._torch_at_rest - self.lent_bytes - self.slack)
 
     def _empty_torch(self) -> None:
         self._experts.streaming.release_buffer()
@@ -228,22 +244,22 @@ class VramManager:
         return self._cache.grow_to(for_cache)
 
     def _loan(self, lendable: int) -> int:
-        if self.lent_tokens <= self._experts.max_decode_tokens:
-            return 0
-        loan = self.prompt_cost.of(self.lent_tokens) + self._logprob_bytes
-        unbuffered = loan - self._cache.prefetch_layout.num_bytes
-        return unbuffered if self.is_open and self._cache.would_be_whole(lendable - unbuffered) else loan
+        if self.lent_tokens <= self._experts.standing_tokens:
+            return self._logprob_bytes
+        unbuffered = self.prompt_cost.of(self.lent_tokens) + self._logprob_bytes - self._cache.prefetch_layout.num_bytes
+        is_whole = self.is_open and self._cache.would_be_whole(lendable - unbuffered)
+        return unbuffered + (0 if is_whole else self._experts.borrowed_bytes(self.lent_tokens))
 
     def _lendable(self, free: int) -> int:
         """What the cache would have with no prompt running."""
         spent = max(0, self._driver.torch_bytes() - self._torch_at_rest)
         caution = self._caution_bytes if time.monotonic() < self._cautious_until else 0
         caution += self._unusable_bytes if time.monotonic() < self._doubtful_until else 0
-        returnable = min(spent, SLACK_BYTES + self.lent_bytes)
-        return self._cache.num_bytes + free + returnable - self.reserve - SLACK_BYTES - caution
+        returnable = min(spent, self.slack + self.lent_bytes)
+        return self._cache.num_bytes + free + returnable - self.reserve - self.slack - caution
 
     def _wanted_pages(self) -> list[tuple[PagedRange, Set[int]]]:
-        num_tokens = max(self.lent_tokens, self._experts.max_decode_tokens)
+        num_tokens = max(self.lent_tokens, self._experts.standing_tokens)
         return [(tenant.range, tenant.pages_for(num_tokens, self.lent_tokens > 0)) for tenant in self._tenants]
 
     def _own_bytes(self) -> int:
@@ -257,9 +273,8 @@ class VramManager:
         lendable = room - (self.kv.wanted_bytes if self.kv else 0)
         self.chunk = choose_chunk(cost, lendable, self.largest_chunk)
         if self.kv:  # the reserve's other half is for what cannot be foreseen
-            self.headroom = Headroom(
-                room + self.reserve // 2 - cost.fixed, self.kv.block_bytes, cost.per_token, self.chunk
-            )
+            half = self.reserve // 2
+            self.headroom = Headroom(room + half - cost.fixed, self.kv.block_bytes, cost.per_token, self.chunk, half)
         if self.chunk < self._logged_chunk * 3 // 4 or self.chunk < self._logged_chunk == self.largest_chunk:
             self._logged_chunk = self.chunk
             logger.info(

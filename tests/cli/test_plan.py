@@ -62,7 +62,8 @@ def test_the_installed_command_prints_json_and_imports_no_vllm_or_torch(state_ho
 
 def test_the_table_has_a_labelled_bar_for_each_card(plan, tmp_path):
     (rig := tmp_path / "rig.toml").write_text(PAIR.read_text().replace("RTX 3060", "[red]{0}%s"))
-    table = plan(pack_path("q4_k_xl"), "--max_model_len=32K", "--strata_reserve", "1GiB,800MiB", rig=rig)
+    flags = "--max_model_len=32K", "--strata_reserve", "1GiB,800MiB", "--strata-helpers", "none"
+    table = plan(pack_path("q4_k_xl"), *flags, rig=rig)
     cards = re.findall(r"^GPU \d \((.+)\), ([\d,]+) MiB: stage.*\n  \[(.{72})\]\n  (.+)$", table, re.MULTILINE)
     assert {(name, labels.rpartition("reserve ")[2]) for name, _, _, labels in cards} == {
         ("RTX 5060 Ti", "1,024"),

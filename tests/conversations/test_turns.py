@@ -118,6 +118,18 @@ def test_a_parked_conversation_leaves_vram_and_returns_an_hour_later(shape, cloc
     assert engine.account.tokens[1] == len(history) - 1
 
 
+@pytest.mark.parametrize(("chunk", "stays"), [(64, True), (32, False)])
+def test_a_prompt_of_more_than_a_chunk_sends_every_parked_conversation_out_of_vram(chunk, stays):
+    engine = Engine(slots=200)
+    history, _ = engine.turn(words(400), 3, stops=False)
+    request = engine.add(words(50, seed=1), 3)
+
+    engine.scheduler.prepare_for([request], chunk)
+
+    assert (len(engine.scheduler.retention.kept_blocks()) > 10) == stays
+    assert engine.turn(history + words(5), 3)[1] == len(history) - 1
+
+
 def test_a_long_tool_loop_evicts_its_own_old_states_and_keeps_the_one_before_its_reasoning():
     engine = Engine(slots=90)
     other, _ = engine.turn(words(100, seed=1), 3, stops=False)

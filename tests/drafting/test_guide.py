@@ -12,7 +12,7 @@ STOPS = SimpleNamespace(eos_token_id=7, stop_token_ids=[9, 1 << 70])
 CONFIG = SimpleNamespace(
     num_speculative_tokens=MOST,
     model_config=SimpleNamespace(get_vocab_size=lambda: 248_320),
-    compilation_config=SimpleNamespace(max_cudagraph_capture_size=64),
+    compilation_config=SimpleNamespace(max_cudagraph_capture_size=768, max_decode_cudagraph_capture_tokens=64),
     parallel_config=SimpleNamespace(pipeline_parallel_size=1),
 )
 

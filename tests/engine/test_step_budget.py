@@ -154,6 +154,16 @@ def test_steps_follow_the_memory_of_an_earlier_stage(model_config):
     assert first_step(192 * MIB) < 4096 and first_step(roomy.num_bytes) == 8192
 
 
+def test_a_prompt_that_fits_in_all_the_slots_is_not_cut_to_spare_a_quarter_of_them(model_config):
+    engine = make_engine(model_config, GIB)
+    chunk = engine.memory.chunk
+    assert 8192 < chunk < 28000
+
+    assert serve(engine, [[chunk + 1000]])[0] == [chunk + 1000]
+    assert engine.memory.gauge.lowest_free >= RESERVE
+    assert serve(make_engine(model_config, GIB), [[32000]])[0] == [chunk]
+
+
 def test_a_long_prompt_and_a_reply_take_turns_and_the_loan_stays(model_config, stopped_clock):
     engine, loans = make_engine(model_config, 2 * GIB), []
 

@@ -191,7 +191,7 @@ def test_a_graph_captured_with_no_slots_follows_the_cache(share, device):
     layer = random_layer(host := HostMemory(driver), 64, ("IQ3_XXS", "Q6_K", "Q5_1"), hidden=512, width=1280)
     store = ExpertStore([layer], host)
     lane = HostLane(store, CpuTeam([layer.shape], 64, 2), host, torch.bfloat16, 16, 4) if share else None
-    runner = GpuExperts(driver, ExpertCache(driver, store), 16, lane)
+    runner = GpuExperts(driver, ExpertCache(driver, store), 4, 16, lane)
     runner.cache.set_deal(0, deal_by_share(share, 64))
     inputs = [tensor.to(device) for tensor in random_step(layer, 16, 4)]
     runner(0, *inputs)

@@ -68,7 +68,7 @@ class Rig:
         ]
         self.team = CpuTeam([layer.shape for layer in self.layers], num_experts, 2) if share else None
         lane = HostLane(store, self.team, host, torch.bfloat16, 64, self.top_k) if share or ram else None
-        self.runner = GpuExperts(self.driver, self.cache, 4, lane, helpers=self.helpers)
+        self.runner = GpuExperts(self.driver, self.cache, self.top_k, 4, lane, helpers=self.helpers)
         for index in range(len(types)):
             self.cache.set_deal(index, deal_by_share(share, num_experts))
         self.set_speeds(speeds_of())

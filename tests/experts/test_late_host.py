@@ -39,7 +39,7 @@ class Rig:
         self.lane = HostLane(store, team, host, torch.bfloat16, 8, TOP_K)
         for index in range(2):
             self.cache.set_deal(index, deal_by_share(share, EXPERTS))
-        self.runner = GpuExperts(self.driver, self.cache, 4, self.lane)
+        self.runner = GpuExperts(self.driver, self.cache, TOP_K, 4, self.lane)
         self._inputs = [[tensor.to(device) for tensor in random_step(layer, TOKENS, TOP_K)] for layer in self.layers]
         self._graph = None
         if device.type == "cuda":

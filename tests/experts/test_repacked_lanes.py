@@ -64,7 +64,9 @@ def test_every_lane_gives_the_quantizers_result(has_biases, share, is_ram_short,
     team = CpuTeam([experts.shape for experts in held], EXPERTS, 2) if share else None
     for index in range(len(held)):
         cache.set_deal(index, deal_by_share(share, EXPERTS))
-    runner = GpuExperts(driver, cache, 4, HostLane(store, team, host, torch.bfloat16, 80, TOP_K) if share else None)
+    runner = GpuExperts(
+        driver, cache, TOP_K, 4, HostLane(store, team, host, torch.bfloat16, 80, TOP_K) if share else None
+    )
 
     for seed, num_tokens in enumerate([1, 3, 1, 2, 7, LONG_PROMPT, 1]):
         for index, layer in enumerate(layers):

@@ -36,7 +36,7 @@ class Rig:
             ExpertCache(driver, store),
         )
         cache.set_deal(0, deal_by_share(has_team, 4))
-        self.experts = GpuExperts(driver, cache, 4, self.lane)
+        self.experts = GpuExperts(driver, cache, 2, 4, self.lane)
         self.step = [tensor.to(device) for tensor in random_step(layer, 1, 2, seed=0)]
 
     def fetch(self, ids):

@@ -49,7 +49,7 @@ def test_every_kind_of_step_passes_through_a_small_ring(share, slots, device, tm
     store, host = small_ring(driver, layers, tmp_path / "experts", 5, monkeypatch)
     cache = ExpertCache(driver, store, 2 * slots * layers[0].shape.num_bytes + 1)
     team = CpuTeam([layer.shape for layer in layers], 12, 1) if share else None
-    runner = GpuExperts(driver, cache, 5, HostLane(store, team, host, torch.bfloat16, 16, 2))
+    runner = GpuExperts(driver, cache, 2, 5, HostLane(store, team, host, torch.bfloat16, 16, 2))
     cache.grow_to(8 * PAGE_BYTES)
     cache.start_from()
     for index in range(2):
@@ -70,7 +70,7 @@ def test_a_graph_takes_its_tokens_through_the_ring_in_turns(device, tmp_path, mo
     driver, layer = driver_for(device), random_layer(HostMemory(None), 64, ("Q8_0",) * 3, hidden=512, width=512)
     store, host = small_ring(driver, [layer], tmp_path / "experts", 16, monkeypatch)
     lane = HostLane(store, CpuTeam([layer.shape], 64, 2), host, torch.bfloat16, 256, 4)
-    runner = GpuExperts(driver, ExpertCache(driver, store), 16, lane)
+    runner = GpuExperts(driver, ExpertCache(driver, store), 4, 16, lane)
     runner.cache.set_deal(0, deal_by_share(0.3, 64))
     runner.cache.grow_to(PAGE_BYTES)
     inputs = [tensor.to(device) for tensor in random_step(layer, 16, 4)]

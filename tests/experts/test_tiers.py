@@ -45,7 +45,7 @@ class Rig:
         self.cache = ExpertCache(driver, self.store)
         team = CpuTeam([layer.shape for layer in self.layers], EXPERTS, 1) if share else None
         self.lane = HostLane(self.store, team, self.host, torch.bfloat16, 16, TOP_K)
-        self.runner = GpuExperts(driver, self.cache, 4, self.lane)
+        self.runner = GpuExperts(driver, self.cache, TOP_K, 4, self.lane)
         self.tiers, ranking = Tiers(driver, self.runner), np.arange(len(types) * EXPERTS).reshape(-1, EXPERTS).T.ravel()
         for index in range(len(types)):
             self.cache.set_deal(index, deal_by_share(share, EXPERTS))

@@ -42,7 +42,7 @@ def make_cards(has_process_figure=True, capacity=4 * GIB):
     )
     helpers = [each.helper for each in memories]
     memory = VramManager(
-        driver, gauge, GpuExperts(driver, cache, 16, helpers=helpers), RESERVE, PromptCost(0, 1), 64, memories
+        driver, gauge, GpuExperts(driver, cache, 16, 16, helpers=helpers), RESERVE, PromptCost(0, 1), 64, memories
     )
     memory.open()
     return SimpleNamespace(driver=driver, card=card, stage=cache, helper=helpers[0], memory=memory)

@@ -108,7 +108,8 @@ def test_chunk_sized_buffers_have_memory_only_during_a_prompt(rig):
     rows[:4096] = torch.arange(4096)[:, None]
     assert rows[:4096, 0].tolist() == list(range(4096))
     assert [buffer.range.backed_bytes for buffer in buffers] == [32 * MIB, 48 * MIB]
-    rig.memory.prepare(0, False, 0)
+    for _ in range(2):
+        rig.memory.prepare(0, False, 0)
     assert [buffer.range.backed_bytes for buffer in buffers] == [4 * MIB, 0]
 
 
@@ -214,3 +215,57 @@ def test_a_tower_borrows_only_while_it_runs_and_shares_its_steps_loan(rig, num_t
         raise torch.OutOfMemoryError
     rig.memory.recover()
     assert rig.memory.lent_bytes == 0
+
+
+def test_a_first_token_that_ends_its_reply_does_not_wait_for_the_loans_return(rig):
+    full = rig.cache.num_bytes
+    rig.memory.prepare(1024, True, 0)
+    rig.memory.prepare(0, False, 0)
+    assert rig.cache.num_bytes == full - 96 * MIB
+    rig.memory.prepare(0, False, 0)
+    assert rig.cache.num_bytes == full
+
+
+def test_a_turn_takes_over_the_pages_of_the_last_and_its_reply_gives_up_the_rest(rig):
+    full, kv = rig.cache.num_bytes, rig.memory.kv
+    kv.use(range(1, 65))
+    rig.memory.prepare(1, False, 0)
+    pages = dict(rig.driver.pages)
+
+    kv.keep_only([])
+    rig.memory.prepare(0, False, 0)
+    kv.use(range(1, 33))
+    for has_prompt in (True, False):
+        rig.memory.prepare(8, has_prompt, 0)
+        assert rig.driver.pages == pages
+    rig.memory.prepare(1, False, 0)
+
+    assert rig.cache.num_bytes == full - 32 * BLOCK
+
+
+@pytest.mark.parametrize("last_tokens", [0, 1024])
+def test_what_an_idle_server_still_holds_goes_back_to_the_experts(rig, last_tokens, monkeypatch):
+    full = rig.cache.num_bytes
+    rig.memory.kv.use(range(1, 33))
+    rig.memory.prepare(1024, True, 0)
+    rig.memory.kv.keep_only([])
+    rig.memory.prepare(last_tokens, last_tokens > 0, 0)
+    rig.memory.guard()
+    assert rig.cache.num_bytes == full - 96 * MIB - 32 * BLOCK
+
+    monkeypatch.setattr(manager, "IDLE_SECONDS", -1)
+    rig.memory.guard()
+
+    assert (rig.cache.num_bytes == full) == (last_tokens == 0)
+
+
+def test_a_prompt_with_a_graph_borrows_nothing_and_a_short_one_less_than_a_long_one():
+    rig = make_card(top_k=1, standing_tokens=128)
+    rig.memory.open()
+    assert rig.memory.slack == SLACK_BYTES + 112 * 32 * 1024
+    loans = []
+    for num_tokens in (128, 255, 256):
+        rig.memory.prepare(num_tokens, True, 0)
+        loans.append(rig.memory.lent_bytes - num_tokens * 32 * 1024 * (num_tokens > 128))
+
+    assert loans == [0, (64 - 36 + 8 * 3) * MIB, 64 * MIB]  # a buffer of 8 experts, and of 12

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.planning.sample_rigs import GPUS, H200, RUNS, SLOTS, named_rig
+from strata_placement import estimates
 from strata_placement.cost import routing
 from strata_placement.ledger import PromptCost, conversation_limit, room_for
 from strata_placement.sizes import GIB, MIB, parse_size
@@ -26,8 +27,26 @@ def test_predictions_match_the_measured_runs(run):
 
 @pytest.mark.parametrize(("cap", "slots"), SLOTS.items())
 def test_slots_match_the_measured_runs(cap, slots):
+    """Those had graphs of up to 64 tokens."""
     stage = plan_for("iq3_s", H200, gpus=f"0:{cap}", cpu_share="0", mtp="off", max_num_seqs=16).stages[0]
-    assert abs(stage.working_slots - slots) * stage.ledger.slots / stage.slots < 0.03 * parse_size(cap)
+    standing = estimates.standing_bytes(flash_next("iq3_s"), stage.standing_tokens)
+    assert abs((stage.working_slots - slots) * stage.ledger.slots / stage.slots + standing) < 0.03 * parse_size(cap)
+
+
+@pytest.mark.parametrize(
+    ("cap", "link_gbps", "flags", "num_tokens"),
+    [
+        ("12GiB", 53, {}, 64),
+        ("16GiB", 53, {}, 512),
+        ("24GiB", 53, {}, 768),
+        ("16GiB", 26, {}, 64),
+        ("24GiB", 26, {}, 256),
+        ("24GiB", 53, {"ram": "34GiB"}, 64),
+    ],
+)
+def test_prompts_get_graphs_where_those_are_worth_their_slots(cap, link_gbps, flags, num_tokens):
+    rig = replace(H200, gpus=(replace(H200.gpus[0], link_gbps=link_gbps),))
+    assert plan_for("iq3_s", rig, gpus=f"0:{cap}", **flags).stages[0].standing_tokens == num_tokens
 
 
 @pytest.mark.parametrize(("num_tokens", "measured_mib"), [(8192, 735), (145_600, 4022), (262_144, 6845)])
@@ -83,3 +102,11 @@ def test_the_planner_and_the_worker_agree_on_room_for_conversations():
         wanted = generator.randrange(MIB, 20 * GIB)
         room = int(room_for(wanted, cost.fixed, cost.per_token))
         assert conversation_limit(room - 4, cost) < wanted <= conversation_limit(room + 4, cost)
+
+
+def test_drafts_stay_on_where_only_a_fresh_long_prompt_would_pay_for_them():
+    rig, flags = replace(H200, host=replace(H200.host, disk_gbps=1.0)), {"gpus": "0:24GiB", "ram": "34GiB"}
+    plan, plain = plan_for("iq3_s", rig, **flags), plan_for("iq3_s", rig, mtp="off", **flags)
+
+    assert plan.draft_tokens and plan.predicted.decode_tps > 1.5 * plain.predicted.decode_tps
+    assert plan.predicted.request_s > plain.predicted.request_s

@@ -112,7 +112,7 @@ def test_a_cap_above_what_the_card_has_is_only_a_bound():
 
 
 def test_with_no_context_given_a_short_one_will_do():
-    plan = plan_for("iq3_s", RIG, gpus="0:9200MiB", workload="agent", max_model_len=None)
+    plan = plan_for("iq3_s", RIG, gpus="0:8900MiB", workload="agent", max_model_len=None)
     assert plan.context == 4096 and "33,280 tokens do not fit" in plan.warnings[0]
 
 
@@ -144,7 +144,7 @@ def test_drafting_flags():
 
 
 def test_a_draft_that_does_not_fit_is_dropped_only_if_it_was_not_asked_for():
-    flags = {"gpus": "4", "max_model_len": 262144, "kv_cache_dtype": "fp8", "kv_resident": "all"}
+    flags = {"gpus": "4:11950MiB", "max_model_len": 262144, "kv_cache_dtype": "fp8", "kv_resident": "all"}
     plan = plan_for("iq3_s", RIG, **flags)
     assert plan.draft_tokens == 0 and any(reason.startswith("Drafting is off") for reason in plan.reasons)
     with pytest.raises(PlanError, match="set --strata-mtp off"):

@@ -38,7 +38,7 @@ def test_every_plan_is_sound_and_no_slower_than_one_card(name, max_num_seqs):
     assert plan.draft_tokens > 0
     assert choices(plan_for(pack, replace(rig, gpus=rig.gpus[::-1]), max_num_seqs=max_num_seqs)) == choices(plan)
     for index in range(len(rig.gpus)):
-        assert plan.predicted.request_s <= request_seconds(pack, alone(rig, index), max_num_seqs=max_num_seqs)
+        assert plan.predicted.weighed_s <= request_seconds(pack, alone(rig, index), max_num_seqs=max_num_seqs)
 
 
 @pytest.mark.parametrize("name", FITTING[:6])
@@ -155,7 +155,7 @@ def test_an_equal_pair_is_two_stages_and_the_last_is_no_longer(pack, rig):
     plan = plan_for(pack, rig, helpers="none")
     first, last = plan.stages
     assert len(last.layers) <= len(first.layers)
-    assert plan.predicted.request_s < 1.01 * request_seconds(pack, rig)
+    assert plan.predicted.weighed_s < 1.01 * request_seconds(pack, rig)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_a_plan_that_has_become_slow_is_replaced_once(tmp_path):
 def test_a_plan_that_no_longer_fits_is_replaced(tmp_path):
     rig = named_rig("fast-small-turing-big")
     assert plan_for("iq3_s", rig, tmp_path).draft_tokens
-    longer = plan_for("iq3_s", rig, tmp_path, max_model_len=262144, kv_cache_dtype="fp8", kv_resident="all")
+    flags = {"max_model_len": 262144, "kv_cache_dtype": "fp8", "kv_resident": "all", "reserve": "1GiB"}
+    longer = plan_for("iq3_s", rig, tmp_path, **flags)
     assert "no longer fits. GPU 0 (RTX 4070 Ti)" in longer.change and not longer.draft_tokens
 
 

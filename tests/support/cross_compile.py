@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from strata_kernels import cards
-from strata_kernels.cache import fetch, lookup
+from strata_kernels.cache import fetch, lookup, rounds
 from strata_kernels.drafts.accept import accept_drafts
 from strata_kernels.drafts.confidence import note_confidences
 from strata_kernels.drafts.repeats import Texts, continue_repeats
@@ -116,7 +116,8 @@ def launch_untyped_kernels(dtype):
     box = mailbox.Mailbox(longs, ids, ids, ids, longs, ids, floats, x, floats)
     for each, guesses in ((layer, None), (swapping, (longs, layer))):
         fetch.fetch(each, placement.fetches)
-        mailbox.post(box, 0, each, (x, ids, floats), guesses)
+        mailbox.post(box, 0, each, (x, ids, floats), guesses, is_prompt=True)
+    rounds.line_up(rounds.Line.empty(ids, EXPERTS, 32), layer, ids, 1 << 40, 32)
     mailbox.await_ram(box, swapping, longs, 1 << 40, longs, in_place=True)
     mailbox.await_cpu(box, layer, longs, longs)
     prompt_rows.tally(longs.new_empty(2 * EXPERTS + 1), ids, ids, longs)

@@ -64,10 +64,10 @@ class HostDriver:
         """Nothing was locked."""
 
     def upload(self, copies):
-        for copy in copies:
+        for copy in copies.tolist():
             ctypes.memmove(*copy)
 
-    download = upload
+    download = move = upload
 
     def limit_torch(self, num_bytes):
         self.torch_limit = num_bytes

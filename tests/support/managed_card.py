@@ -19,12 +19,13 @@ from tests.support.host_driver import HostDriver, PretendCard
 RESERVE, BLOCK = 352 * MIB, 3 * MIB
 
 
-def make_card(cap=None, capacity=GIB, reserve=RESERVE):
+def make_card(cap=None, capacity=GIB, reserve=RESERVE, top_k=16, standing_tokens=0):
     driver = HostDriver(capacity)
-    driver.upload = lambda copies: None  # only sizes matter here
+    driver.upload = driver.move = lambda copies: None  # only sizes matter here
     card, shape = PretendCard(driver), ExpertShape(1024, 512, F16, F16, F16)
     layers = [HostExperts(shape, 16).allocate(HostMemory(driver)) for _ in range(14)]
-    experts = GpuExperts(driver, ExpertCache(driver, ExpertStore(layers, HostMemory(driver))), max_decode_tokens=16)
+    cache = ExpertCache(driver, ExpertStore(layers, HostMemory(driver)))
+    experts = GpuExperts(driver, cache, top_k, 16, standing_tokens=standing_tokens)
     cost = PromptCost(64 * MIB, 32 * 1024)
     memory = manager.VramManager(driver, Gauge(card, cap, None), experts, reserve, cost, 32768, helpers=())
     tensor = SimpleNamespace(size=100 * BLOCK, block_stride=BLOCK)

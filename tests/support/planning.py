@@ -60,7 +60,7 @@ def plan_for(model, rig, state_dir=None, **flags):
 def request_seconds(model, rig, **flags):
     """Infinite where nothing fits."""
     try:
-        return plan_for(model, rig, **flags).predicted.request_s
+        return plan_for(model, rig, **flags).predicted.weighed_s
     except PlanError:
         return float("inf")
 

@@ -22,7 +22,9 @@ EXPERTS, TOP_K = 10, 2
 TYPES = (("F16",) * 3, ("F32", "F16", "BF16"), ("F16",) * 3)
 
 
-def make_runner(device, slots_per_layer, types=TYPES, share=0, ram_file=None, num_trunk_layers=None, **sizes):
+def make_runner(
+    device, slots_per_layer, types=TYPES, share=0, ram_file=None, num_trunk_layers=None, standing=0, **sizes
+):
     """With `ram_file`, RAM has room for a few experts of each layer, and the rest is read from there."""
     driver = driver_for(device)
     host = HostMemory(driver)
@@ -37,7 +39,7 @@ def make_runner(device, slots_per_layer, types=TYPES, share=0, ram_file=None, nu
     for index in range(len(layers)):
         cache.set_deal(index, deal_by_share(share, EXPERTS))
     routers = [torch.randn(EXPERTS, layer.shape.hidden, device=device) for layer in layers]
-    runner = GpuExperts(driver, cache, 4, lane, routers)
+    runner = GpuExperts(driver, cache, TOP_K, 4, lane, routers, standing_tokens=standing)
     runner.originals, runner.device = layers, device
     return runner
 

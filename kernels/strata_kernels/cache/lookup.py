@@ -25,7 +25,7 @@ MOST_PROMPT_PAIRS = tl.constexpr(4)  # of an expert that the CPU takes to fill i
 
 class Mode(IntEnum):
     DECODE = 0  # every fetched miss gets a slot, while there are slots that this step does not use
-    SHORT_PROMPT = 1  # the misses of the last tokens get slots, and the others are prefetched
+    SHORT_PROMPT = 1  # the misses of the last tokens get slots, and `rounds.line_up` places the others
     LONG_PROMPT = 2  # the caller prefetches every absent expert, and the cache stays as it is
 
 
@@ -112,11 +112,23 @@ def _count(counters: tl.tensor, COUNTER: tl.constexpr, amount: tl.tensor) -> Non
 
 
 @triton.jit
-def _turns(members: tl.tensor, first: tl.tensor) -> tl.tensor:
+def number_members(members: tl.tensor, first: tl.tensor) -> tl.tensor:
     """Number the members from 0, starting with those in `first`."""
     packed = tl.where(members, tl.where(first, 1, 1 << 16), 0)
     running, num_first = tl.cumsum(packed, 0), tl.sum(packed) & 0xFFFF
     return tl.where(first, running & 0xFFFF, num_first + (running >> 16)) - 1
+
+
+@triton.jit
+def _count_tokens(ids: tl.tensor, num_pairs: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Without the padding that ends a graph's batch."""
+    start, end = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    while start < num_pairs:
+        at = start + tl.arange(0, BLOCK)
+        is_pair = tl.load(ids + at, mask=at < num_pairs, other=-1) >= 0
+        end = tl.maximum(end, tl.max(tl.where(is_pair, at + 1, 0)))
+        start += BLOCK
+    return (end + TOP_K - 1) // TOP_K
 
 
 @triton.jit
@@ -173,11 +185,10 @@ def _prefetch_tables(
     prefetch(pool.key_in + window, offsets < num_slots)
 
 
-@triton.jit(do_not_specialize=["num_pairs", "first_admitted", "first_key", "prefetch_buffer", "num_layers"])
+@triton.jit(do_not_specialize=["num_pairs", "first_key", "prefetch_buffer", "num_layers"])
 def _look_up(
     ids: tl.tensor,
     num_pairs: tl.int32,
-    first_admitted: tl.int32,
     first_key: tl.int32,
     prefetch_buffer: tl.int64,
     pool: Pool,
@@ -238,14 +249,16 @@ def _look_up(
         if for_cpu > 0:  # the CPU takes strangers first, and the experts that it has seen before are fetched first
             is_familiar = (recent_uses > 0.25) | (counts > 1)
             on_cpu = missed & (counts <= most_pairs)
-            on_cpu &= _turns(on_cpu, ~is_familiar) < for_cpu
-            admitted &= ~on_cpu | (_turns(on_cpu, is_familiar) < (late_share + chance) // DEAL_UNIT)
+            on_cpu &= number_members(on_cpu, ~is_familiar) < for_cpu
+            admitted &= ~on_cpu | (number_members(on_cpu, is_familiar) < (late_share + chance) // DEAL_UNIT)
         if MODE == _SHORT_PROMPT:
+            num_admitted_tokens = (all_slots // num_layers // TOP_K).to(tl.int32)
+            first_admitted = tl.maximum(_count_tokens(ids, num_pairs, TOP_K, BLOCK) - num_admitted_tokens, 0) * TOP_K
             admitted &= count_pairs(ids, first_admitted, num_pairs, BINS, BLOCK) > 0
             if for_cpu > 0:  # few of a prompt's experts have as few pairs as the deal asks
                 on_cpu = _fill_cpu(on_cpu, missed & ~admitted, counts, num_missed, for_cpu)
 
-        turns = _turns(admitted, ~on_cpu)
+        turns = number_members(admitted, ~on_cpu)
         found = _choose_victims(pool, num_slots, hand, tl.sum(admitted.to(tl.int32)), out.victims)
         admitted &= turns < found
         slots = tl.where(admitted, tl.load(out.victims + turns, admitted), slots)
@@ -296,8 +309,10 @@ def _look_up(
         at = matrix * EXPERTS + experts
         if MODE == _DECODE:
             elsewhere = tl.load(sources.host + at, missed & (slots < 0))
-        else:
+        elif MODE == _LONG_PROMPT:
             elsewhere = prefetch_buffer + tl.load(sources.prefetched + at, missed)
+        else:
+            elsewhere = 0
         tl.store(out.addresses + at, tl.where(slots >= 0, in_slot, elsewhere), used)
         in_slot += matrix_bytes[matrix]
 
@@ -319,19 +334,12 @@ class LayerLookup(NamedTuple):
     def slots(self) -> torch.Tensor:
         return self.pool.slot_of[self.first_key : self.first_key + len(self.placement.lanes)]
 
-    def place(
-        self,
-        ids: torch.Tensor,
-        mode: Mode,
-        prefetch_buffer: int = 0,
-        num_admitted_tokens: int = 0,
-        groups: PairGroups | None = None,
-    ) -> None:
-        """Fill `placement`, and any `groups`, for int32 `ids` [tokens, top_k]. Prompts need a prefetch buffer."""
-        (num_tokens, top_k), num_experts = ids.shape, len(self.placement.lanes)
+    def place(self, ids: torch.Tensor, mode: Mode, prefetch_buffer: int = 0, groups: PairGroups | None = None) -> None:
+        """Fill `placement`, and any `groups`, for int32 `ids` [tokens, top_k]. Long prompts need a prefetch buffer."""
+        top_k, num_experts = ids.shape[1], len(self.placement.lanes)
         warps = 8 if mode == Mode.DECODE else 16
         _look_up[(1 if groups is None else 2,)](
-            ids, ids.numel(), max(0, num_tokens - num_admitted_tokens) * top_k, self.first_key, prefetch_buffer,
+            ids, ids.numel(), self.first_key, prefetch_buffer,
             self.pool, self.history, self.sources, self.placement, groups, self.swaps and self.swaps.displaced,
             self.counters, self.matrix_bytes, self.num_layers, int(mode), top_k, num_experts, num_bins(num_experts),
             32 * warps if mode == Mode.DECODE else 2048, **early(ids.device),

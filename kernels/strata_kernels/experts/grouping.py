@@ -11,6 +11,7 @@ from strata_kernels.early_start import early, wait_for_inputs
 from strata_kernels.host.stopwatch import add_lap, now
 
 HIT_LANE, MISS_LANE, CPU_LANE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+SHORT_TILE_PAIRS, LONG_TILE_PAIRS = 32, 128  # in short prompts, and in long ones
 
 
 class PairGroups(NamedTuple):
@@ -23,7 +24,7 @@ class PairGroups(NamedTuple):
     pairs_per_tile: int
 
     @classmethod
-    def empty(cls, ids: torch.Tensor, num_experts: int, pairs_per_tile: int = 32) -> "PairGroups":
+    def empty(cls, ids: torch.Tensor, num_experts: int, pairs_per_tile: int = SHORT_TILE_PAIRS) -> "PairGroups":
         bounds = [ids.new_empty(num_bins(num_experts) + 1) for _ in range(3)]
         return cls(ids.new_empty(ids.numel()), bounds[0], bounds[1], bounds[2], pairs_per_tile)
 

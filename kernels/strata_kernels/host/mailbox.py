@@ -57,6 +57,16 @@ def publish() -> None:
     tl.debug_barrier()
 
 
+@triton.jit(do_not_specialize=["num_values"])
+def _send_inputs(
+    target: tl.tensor, x: tl.tensor, num_values: tl.int32, num_on_cpu: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    if tl.load(num_on_cpu) > 0:
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        inside = at < num_values // 8 * 8
+        tl.store(target + at, tl.load(x + at, inside), inside)
+
+
 @triton.jit(
     do_not_specialize=["layer", "num_tokens", "num_values", "num_guesses"],
     do_not_specialize_on_alignment=["next_slots"],
@@ -201,16 +211,18 @@ def post(
     lookup: LayerLookup,
     routed: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
     guesses: tuple[torch.Tensor, LayerLookup] | None = None,
-    has_x: bool = False,
+    is_prompt: bool = False,
 ) -> None:
-    """Post a layer's (x, ids, weights), if the host has anything to do. With `has_x`, the box holds x already.
+    """Post a layer's (x, ids, weights), if the host has anything to do.
 
     `guesses` are int64 ids for the next layer, likeliest first, with that layer's look-up.
     """
     (x, ids, weights), placement = routed, lookup.placement
     likely, next_slots = (guesses[0], guesses[1].slots) if guesses else (None, None)
+    if is_prompt:  # too much for the one program that posts
+        _send_inputs[(triton.cdiv(x.numel(), 8192),)](box.x, x, x.numel(), placement.num_on_cpu, 8192, num_warps=8)
     _post[(1,)](
-        box, layer, len(x), 0 if has_x else x.numel(), x, ids, weights, placement.lanes,
+        box, layer, len(x), 0 if is_prompt else x.numel(), x, ids, weights, placement.lanes,
         lookup.swaps and lookup.swaps.displaced, placement.num_on_cpu, lookup.counters, likely,
         0 if likely is None else min(len(likely), EXPECTED.value), next_slots,
         ids.shape[1], len(placement.lanes), num_bins(len(placement.lanes)), num_warps=8,

@@ -8,6 +8,7 @@ _POINTER, _INT, _LONG = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
 
 # Name: the result, then the arguments.
 _SIGNATURES = {
+    "strata_queue_copies": (_INT, _POINTER, _POINTER, _LONG, _POINTER),
     "strata_read_rows": (_INT, _POINTER, _POINTER, _LONG, _POINTER),
     "strata_read_stored": (_INT, _POINTER, _POINTER, _POINTER, _INT),
     "strata_ram_start": (_POINTER, _POINTER),

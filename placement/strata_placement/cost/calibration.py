@@ -31,6 +31,7 @@ ACCEPTANCE = 0.72  # of each draft token; published: from 53% on prose to 85% on
 LONG_PAIRS_PER_EXPERT = 16
 MIDDLE_PAIRS_PER_EXPERT = 80  # assumed: from here on a gaming card is bound by its arithmetic, and not by the link
 DISK_BOUND_SHARE = 0.1  # assumed: of experts on disk. Fewer, being the coldest, are seldom missed.
+FRESH_PROMPT_SHARE = 0.25  # assumed: of requests, those whose prompt is as long as the workload's, and not cached
 NEARLY_RESIDENT = 0.9  # assumed: the share that every stage must hold before a chunk is shortened for overlap
 
 # A card. Fitted to iq3_s, on the H200 and the desktop profile.

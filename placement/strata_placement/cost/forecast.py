@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from strata_placement.cost import calibration
 from strata_placement.cost.decode import Decode
 from strata_placement.cost.memory import Memory
 from strata_placement.cost.prefill import Prefill
@@ -31,6 +32,9 @@ class Forecast:
         self.prompt_seconds = self.corrections[:, 1] * self.prefill.seconds
         reply_seconds = tables.problem.workload.reply_tokens * self.token_seconds
         self.request_seconds = self.prompt_seconds + self.prefill.refill_seconds + reply_seconds
+        # Most of an agent's prompts only add a turn, and borrow too little to push experts out.
+        spared = (1 - calibration.FRESH_PROMPT_SHARE) * self.corrections[:, 1] * self.prefill.pushed_out_seconds
+        self.weighed_seconds = self.request_seconds - spared
         self.shortfall = self.memory.shortfall.sum(axis=1)
 
     def full_token_seconds(self) -> float:
@@ -46,7 +50,7 @@ def score(tables: Tables, layouts: Layouts) -> np.ndarray:
     for start in range(0, layouts.num_rows, rows_at_once):
         batch = layouts.take(slice(start, start + rows_at_once)).by_column()
         forecast = Forecast(tables, batch)
-        seconds = np.minimum(forecast.request_seconds, UNFIT / 2).round(6) - 1e-8 * np.log2(batch.chunk[:, 0])
+        seconds = np.minimum(forecast.weighed_seconds, UNFIT / 2).round(6) - 1e-8 * np.log2(batch.chunk[:, 0])
         is_void = forecast.stages.lacks_experts | forecast.stages.hosts.are_misplaced(batch.cards, batch.helpers)
         unfit = UNFIT * (1 + is_void) + np.ceil(forecast.shortfall / MIB)
         seconds = np.where(is_void, 2 * UNFIT, seconds)

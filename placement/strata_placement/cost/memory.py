@@ -7,6 +7,7 @@ from strata_placement.cost import calibration
 from strata_placement.cost.kv import Kv
 from strata_placement.cost.stages import Stages
 from strata_placement.ledger import (
+    DECODE_TOKENS,
     DRAFTED_GRAPH_SIZES,
     GRAPH_SIZES,
     PROMPT_GRAPH_SIZES,
@@ -29,11 +30,15 @@ class Memory:
 
         plain, drafted = (len(graph_sizes(each, problem.max_num_seqs)) for each in (GRAPH_SIZES, DRAFTED_GRAPH_SIZES))
         num_sizes = np.where(layouts.drafts > 0, drafted, plain)
-        num_graphs = num_sizes * (1 + layouts.drafts) + len(PROMPT_GRAPH_SIZES)
+        cards, is_alone = stages.tables.cards, layouts.helpers == 0  # a helper's share of a prompt is not captured
+        self.standing_tokens = np.where(is_alone, cards.standing_tokens[layouts.cards], DECODE_TOKENS)
+        num_prompt_sizes = np.searchsorted(PROMPT_GRAPH_SIZES, self.standing_tokens, side="right")
+        num_graphs = num_sizes * (1 + layouts.drafts) + num_prompt_sizes
         self.graphs = num_graphs * stages.num_layers * calibration.GRAPH_BYTES_PER_LAYER
         self.graphs += stages.is_last * calibration.SAMPLER_BYTES + stages.has_draft * calibration.DRAFT_GRAPH_BYTES
         self.runtime = calibration.STAGE_BYTES + SLACK_BYTES + self.graphs
-        self.room = stages.tables.cards.usable[layouts.cards] - self.dense - self.runtime
+        self.runtime += is_alone * cards.standing_bytes[layouts.cards]
+        self.room = cards.usable[layouts.cards] - self.dense - self.runtime
 
         self.kv, state = Kv(stages), stages.total(sums.state_bytes)
         states = calibration.STATES_IN_USE + layouts.drafts * calibration.STATES_PER_DRAFT_TOKEN

@@ -58,6 +58,10 @@ class Prefill:
         # A prompt waits for its first chunk's rows, and later ones are read ahead.
         table_bytes = model.has_ngram_table * min(self.num_tokens, WORTHWHILE_CHUNK) * calibration.TABLE_BYTES_PER_TOKEN
         self.seconds += table_bytes / (problem.host.disk_gbps * 1e9)
+        otherwise = np.maximum(self.lanes.compute, self.lanes.link)
+        otherwise = np.maximum(otherwise, tiers.on_disk * self._bytes / hosts.disk_rate)
+        # Of the seconds, those spent on reading what the loan itself has pushed out to the disk.
+        self.pushed_out_seconds = num_chunks[:, 0] * np.maximum(self.lanes.disk - otherwise, 0).max(axis=1)
         lent = (memory.held - held) * stages.expert_bytes
         self.refill_seconds = (calibration.REFETCHED_SHARE * lent / stages.link_rate).max(axis=1)
 

@@ -5,9 +5,12 @@ from functools import cache, partial
 
 import numpy as np
 
+from strata_placement import estimates
+from strata_placement.cards import Card
 from strata_placement.cost import calibration
 from strata_placement.cost.corrections import Corrections
 from strata_placement.cost.hosts import Hosts
+from strata_placement.ledger import DECODE_TOKENS, NUM_PARTS, NUM_PLACES
 from strata_placement.model import Layer
 from strata_placement.problem import Problem
 
@@ -29,8 +32,9 @@ class LayerSums:
         self.state_bytes = _running(layer.state_bytes for layer in layers)
         self.window_bytes = _running(layer.window_values * problem.options.kv_value_bytes for layer in layers)
         sizes = np.diff(self.expert_bytes)
-        # [first, last]: the largest layer of experts among these.
+        # [first, last]: the buffer that streams the largest layer of experts among these.
         self.prefetch_bytes = np.maximum.accumulate(np.triu(np.tile(sizes, (len(sizes), 1))), axis=1)
+        self.prefetch_bytes *= NUM_PLACES / NUM_PARTS
 
 
 class CardRates:
@@ -45,6 +49,8 @@ class CardRates:
         ram_gbps = [problem.machines[card.node or 0].host.ram_gbps for card in problem.cards]
         self.link = np.minimum([gpu.link_gbps for gpu in gpus], ram_gbps) * 1e9
         self.link *= calibration.LINK_EFFICIENCY
+        self.standing_tokens = np.array([_standing_tokens(problem, card) for card in problem.cards], dtype=int)
+        self.standing_bytes = np.array([estimates.standing_bytes(problem.model, each) for each in self.standing_tokens])
 
 
 class HelperPools:
@@ -70,6 +76,15 @@ class Tables:
         self.hosts = cache(partial(Hosts, problem))  # by the number of stages
         self.activation_bytes = 2 * problem.model.hidden_size  # of a token, into or out of an expert
         self.residual_bytes = self.activation_bytes * problem.model.num_streams  # between layers
+
+
+def _standing_tokens(problem: Problem, card: Card) -> int:
+    """Where RAM is short, what a card keeps for prompts would send as many experts to the disk."""
+    model, machine = problem.model, problem.machines[card.node or 0]
+    if machine.ram_for_experts(1) < model.expert_bytes:
+        return DECODE_TOKENS
+    room = card.budget - card.reserve - sum(layer.dense.num_bytes for layer in model.layers) - model.head.num_bytes
+    return estimates.standing_tokens(model, room, min(card.gpu.link_gbps, machine.host.ram_gbps))
 
 
 def _running(values: Iterable[float]) -> np.ndarray:

@@ -19,6 +19,7 @@ def describe(forecast: Forecast) -> Plan:
         decode_tps=float(problem.workload.num_requests / forecast.token_seconds[0]),
         prefill_tps=float(forecast.prefill.num_tokens / forecast.prompt_seconds[0]),
         request_s=float(forecast.request_seconds[0]),
+        weighed_s=float(forecast.weighed_seconds[0]),
         decode_limit=decode_limit(forecast),
         prefill_limit=prefill_limit(forecast),
         decode_correction=float(forecast.corrections[0, 0]),
@@ -64,6 +65,7 @@ def describe_stage(forecast: Forecast, index: int) -> Stage:
         draft_bytes=draft.dense.num_bytes if draft and stages.has_draft[at] else 0,
         graph_bytes=int(memory.graphs[at]),
         disk_share=float(forecast.tiers.on_disk[at]),
+        standing_tokens=int(memory.standing_tokens[at]),
     )
 
 

@@ -6,7 +6,7 @@ import torch
 
 from strata_kernels.cache.lookup import Placement
 from strata_kernels.experts.compute import ExpertPass
-from strata_kernels.experts.grouping import PairGroups, group_pairs
+from strata_kernels.experts.grouping import LONG_TILE_PAIRS, SHORT_TILE_PAIRS, PairGroups, group_pairs
 from strata_kernels.int8 import experts as int8_experts
 from strata_kernels.int8 import product
 from strata_vllm.engine.warmup.compilers import Compilers
@@ -39,8 +39,8 @@ def launch_each(layers: Iterable[HostExperts], top_k: int, dtype: torch.dtype, d
             ids = torch.zeros(num_tokens, top_k, dtype=torch.int32, device=device)
             work = ExpertPass(shape, x, ids, placement.addresses)
             work.run_decode(PairGroups.empty(ids, num_experts), placement.hits)
-        for pairs_per_tile in (32, 128):
+        for pairs_per_tile in (SHORT_TILE_PAIRS, LONG_TILE_PAIRS):
             work.run_range(group_pairs(ids, num_experts, pairs_per_tile), range(num_experts))
         if product.is_possible(device, dtype) and int8_experts.covers(shape):
             work = int8_experts.Int8Pass(shape, x, ids, placement.addresses)
-            work.run_range(group_pairs(ids, num_experts, 128), range(num_experts))
+            work.run_range(group_pairs(ids, num_experts, LONG_TILE_PAIRS), range(num_experts))

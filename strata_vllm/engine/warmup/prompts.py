@@ -1,7 +1,9 @@
 """Made-up prompts that find every kernel a request can need, and measure the memory that a token takes."""
 
 import itertools
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from vllm.sampling_params import SamplingParams
@@ -11,7 +13,7 @@ from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
 from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
 from strata_placement.estimates import CONTEXT_BYTES
-from strata_placement.ledger import SMALLEST_CHUNK, PromptCost
+from strata_placement.ledger import SMALLEST_CHUNK
 from strata_vllm.drafting import method
 from strata_vllm.drafting.guide import DraftNotes
 from strata_vllm.engine.elastic_steps import ElasticSteps
@@ -20,6 +22,8 @@ from strata_vllm.engine.runtime import Runtime, Stock
 from strata_vllm.memory.manager import VramManager
 
 MEASURED_TOKENS = 4100  # some of vLLM's kernels change tiles past 4,096
+SHORT_TOKENS = 80  # so few that they show the fixed costs
+MARGIN = 1.15  # torch's blocks fit one size of step better than another
 # Triton compiles apart for a count of 1, for multiples of 16, and here for each power of two.
 LOGPROB_COUNTS = (0, 1, 2, 4, 8, 15, 16)
 
@@ -35,6 +39,12 @@ class _Piece(NamedTuple):
     saves_state: bool = False  # at its last block's end, for the prefix cache
 
 
+class _Ran(NamedTuple):
+    num_tokens: int = 0
+    held_bytes: int = 0  # by torch at its peak, less the buffer for absent experts
+    launch_seconds: float = 0.0
+
+
 def longest_affordable(memory: VramManager) -> int:
     affordable = memory.prompt_cost.tokens_within(memory.gauge.free_bytes() - memory.reserve)
     return min(MEASURED_TOKENS, max(SMALLEST_CHUNK, affordable), memory.largest_chunk)
@@ -43,13 +53,17 @@ def longest_affordable(memory: VramManager) -> int:
 def measure(stock: Stock, steps: ElasticSteps, longest: int) -> None:
     memory, driver, kv = steps.card.memory, steps.card.driver, steps.kv
     driver.release_torch_cache()
-    at_rest, prefetch_bytes = driver.torch_bytes(), steps.card.experts.cache.prefetch_layout.num_bytes
+    experts, at_rest, fixed = steps.card.experts, driver.torch_bytes(), 0
+    if stock.is_cuda:  # the first run loads the kernels
+        _, short = (run(stock, steps, [_Piece(min(SHORT_TOKENS, longest))]) for _ in range(2))
+        fixed = min(CONTEXT_BYTES, max(0, short.held_bytes - at_rest))
+        if experts.prompt_share and short.num_tokens:
+            experts.prompt_share.layer_seconds = short.launch_seconds / experts.cache.num_trunk_layers
     context = stock.config.model_config.max_model_len - 1
     pieces = [_Piece(min(context, longest - at), saves_state=True) for at in range(0, longest, context)]
-    num_tokens, held = run(stock, steps, pieces)
-    if num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
-        per_token = max(1, held - at_rest - prefetch_bytes) * 11 // 10 // num_tokens + 1
-        memory.prompt_cost = PromptCost(prefetch_bytes + CONTEXT_BYTES, per_token)
+    if (long := run(stock, steps, pieces)).num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
+        per_token = round(max(0, long.held_bytes - at_rest - fixed) * MARGIN / long.num_tokens) + 1
+        memory.prompt_cost = replace(memory.prompt_cost, per_token=per_token)
 
     kv.keep_only([])
     steps.execute(SchedulerOutput.make_empty())  # gives the last step's pages back
@@ -82,8 +96,8 @@ def every_shape(runtime: Runtime, longest: int) -> list[list[_Piece]]:
     ]
 
 
-def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> tuple[int, int]:
-    """Run those of the pieces that fit. Returns their tokens, and what torch held afterwards, which is its peak."""
+def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> _Ran:
+    """Run those of the pieces that fit."""
     runner, step, block_ids = stock.runner, SchedulerOutput.make_empty(), itertools.count(1)
     count_blocks, groups = _warmup_block_counter(runner), runner.kv_cache_config.kv_cache_groups
     checkpoints: dict[int, dict[str, tuple[int, int]]] = {}
@@ -109,7 +123,7 @@ def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> tuple[int, i
         step.num_scheduled_tokens[name] = piece.num_tokens
     step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
     if not step.total_num_scheduled_tokens:
-        return 0, 0
+        return _Ran()
     step.mamba_prefill_checkpoints = checkpoints or None
     step.num_spec_tokens_to_schedule = stock.config.num_scheduled_spec_tokens
     # The last step's blocks keep their pages where this one has the same, since moving pages is slow.
@@ -118,14 +132,16 @@ def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> tuple[int, i
     kv.range.zero(kv.range.backed & kv.wanted)
     if stock.speculator and any(piece.is_repeat for piece in pieces):
         stock.speculator.notes = DraftNotes(distances=dict.fromkeys(step.num_scheduled_tokens, 1))
+    start = time.perf_counter()
     steps.execute(step)
+    launch_seconds = time.perf_counter() - start
     steps.sample(None)
     driver.synchronize()
-    held = driver.torch_bytes()
+    held = driver.torch_bytes() - steps.card.experts.streaming.held_bytes
     ending = SchedulerOutput.make_empty()
     ending.finished_req_ids = set(step.num_scheduled_tokens)
     steps.execute(ending)
-    return step.total_num_scheduled_tokens, held
+    return _Ran(step.total_num_scheduled_tokens, held, launch_seconds)
 
 
 def _saved_offsets(piece: _Piece, groups: Sequence[KVCacheGroup]) -> dict[int, int]:

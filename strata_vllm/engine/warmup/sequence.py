@@ -46,7 +46,7 @@ def _warm_up_card(runtime: Runtime, steps: ElasticSteps) -> None:
     if experts.lane:
         card.driver.synchronize()
         experts.lane.resume()
-    paused_graphs.apply(lambda: experts.is_patient or bool(runtime.pictures and runtime.pictures.are_in_step))
+    paused_graphs.apply(lambda: not steps.may_replay or bool(runtime.pictures and runtime.pictures.are_in_step))
     steps.kv.keep_only([])
     with stage.undisturbed() if stage else nullcontext():
         lanes.measure(runtime, card)

@@ -1,14 +1,13 @@
-"""Where a prompt's absent experts land: one layer's worth of VRAM, in parts that are reused one at a time."""
+"""Where a long prompt's absent experts land: a layer is cut into parts, which take a few places in VRAM in turn."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from strata_placement.ledger import NUM_PARTS, NUM_PLACES
+from strata_vllm.device.driver import Copies, list_copies
 from strata_vllm.experts.host import HostExperts
-
-NUM_PARTS = 4
-Copy = tuple[int, int, int]  # device address, host address, bytes
 
 
 @dataclass(frozen=True)
@@ -25,28 +24,24 @@ class PrefetchLayout:
 
     @property
     def num_bytes(self) -> int:
-        return NUM_PARTS * self.part_bytes
+        return NUM_PLACES * self.part_bytes
 
     def experts_in(self, part: int, layer: HostExperts) -> range:
         return range(layer.num_experts)[part * self.experts_per_part : (part + 1) * self.experts_per_part]
 
-    def offsets(self, layer: HostExperts) -> np.ndarray:
-        """int64 [3, experts]"""
+    def offsets(self, index: int, layer: HostExperts) -> np.ndarray:
+        """int64 [3, experts]. `index` is the layer's."""
         part, position = np.divmod(np.arange(layer.num_experts), self.experts_per_part)
-        sizes = np.array(layer.shape.matrix_bytes)[:, None]
-        return part * self.part_bytes + (sizes.cumsum(0) - sizes) * self.experts_per_part + position * sizes
+        place, sizes = (index * NUM_PARTS + part) % NUM_PLACES, np.array(layer.shape.matrix_bytes)[:, None]
+        return place * self.part_bytes + (sizes.cumsum(0) - sizes) * self.experts_per_part + position * sizes
 
-    def copies(
-        self, layer: HostExperts, experts: np.ndarray, addresses: np.ndarray, prefetch_buffer: int
-    ) -> list[Copy]:
-        """What brings these experts of one part, in ascending order, from their host `addresses`, [3, experts]."""
-        copies: list[Copy] = []
-        for sources, offsets, size in zip(addresses, self.offsets(layer), layer.shape.matrix_bytes, strict=True):
-            sources, offsets = sources[experts], offsets[experts]
-            follows = (np.diff(sources, prepend=0) == size) & (np.diff(offsets, prepend=0) == size)
-            starts = np.flatnonzero(~follows)
-            sizes = np.diff(starts, append=len(experts)) * size
-            copies += zip(
-                (prefetch_buffer + offsets[starts]).tolist(), sources[starts].tolist(), sizes.tolist(), strict=True
-            )
-        return copies
+
+def merged_copies(targets: np.ndarray, sources: np.ndarray, matrix_bytes: Sequence[int]) -> Copies:
+    """Between addresses, [3, experts]. Matrices that are neighbours at both ends make one copy."""
+    copies = list_copies(targets, sources, np.array(matrix_bytes)[:, None])
+    follows = (copies[1:, :2] == copies[:-1, :2] + copies[:-1, 2:]).all(axis=1)
+    is_start = np.append(True, ~follows)
+    is_start[:: targets.shape[1]] = True  # the next tensor may be pinned apart
+    merged = copies[is_start]
+    merged[:, 2] = np.add.reduceat(copies[:, 2], np.flatnonzero(is_start))
+    return merged

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from strata_kernels.experts.compute import ExpertShape
-from strata_kernels.experts.grouping import group_pairs
+from strata_kernels.experts.grouping import LONG_TILE_PAIRS, group_pairs
 from strata_kernels.host import prompt_rows, stopwatch
 from strata_placement.cost.calibration import MIDDLE_PAIRS_PER_EXPERT, PROMPT_LAYER_SECONDS
 from strata_placement.prompt_deal import PromptSpeeds, least_busy
@@ -40,6 +40,7 @@ class PromptShare:
 
     def __init__(self, lane: HostLane, routers: Sequence[torch.Tensor | None], device: torch.device) -> None:
         self.speeds: dict[ExpertShape, PromptSpeeds] = {}
+        self.layer_seconds = PROMPT_LAYER_SECONDS  # that launching one takes
         self._lane, self._store, self._routers = lane, lane.store, routers
         self._tally = lane.tally
         self._counts, self._guessed = self._tally.numpy()[:-1].reshape(2, -1)
@@ -57,7 +58,7 @@ class PromptShare:
         if not self.speeds:
             return False
         fetches = [self.speeds[layer.shape].lanes.fetch for layer in self._store.layers[: len(absent)]]
-        return bool((absent.sum(axis=1) * fetches).mean() > 2 * PROMPT_LAYER_SECONDS)
+        return bool((absent.sum(axis=1) * fetches).mean() > 2 * self.layer_seconds)
 
     def deal(self, layer: int, x: torch.Tensor, ids: torch.Tensor, absent: np.ndarray, unsent: np.ndarray) -> Dealt:
         """`absent` is the trunk's mask, and `unsent` those of this layer that have been held back."""
@@ -78,7 +79,7 @@ class PromptShare:
         expert_at = np.repeat(np.arange(len(on_cpu)), self._counts)
         places = np.flatnonzero(on_cpu[expert_at])
         self._lane.box.ids.numpy()[: len(places)] = places
-        share = Share(layer, expert_at[places], group_pairs(ids, len(on_cpu), 128).pairs, ids.clone())
+        share = Share(layer, expert_at[places], group_pairs(ids, len(on_cpu), LONG_TILE_PAIRS).pairs, ids.clone())
         prompt_rows.hand_out(self._lane.box, len(places), share.pairs, x, share.ids)
         self._event.record()
         return share

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from strata_vllm.device.driver import Driver
-from strata_vllm.experts.lanes.prefetch import NUM_PARTS, Copy
+from strata_vllm.device.driver import Copies, Driver
 from strata_vllm.experts.store import ExpertStore
 
-ListCopies = Callable[[np.ndarray, np.ndarray], list[Copy]]  # from some experts, and their layer's host addresses
+ListCopies = Callable[[np.ndarray, np.ndarray], Copies]  # from some experts, and their layer's host addresses
+NUM_PARTS = 4
 
 
 class Uploads:

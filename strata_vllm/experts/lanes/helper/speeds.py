@@ -12,10 +12,9 @@ from strata_kernels.host import stopwatch
 from strata_kernels.host.cpu_team import CpuTeam
 from strata_placement.deal import LaneSpeeds
 from strata_placement.helper_deal import PAIRS_PER_TILE, HelperSpeeds, Kind, Trip
-from strata_vllm.device.driver import Driver
+from strata_vllm.device.driver import Copies, Driver, list_copies
 from strata_vllm.device.pages import PagedRange
 from strata_vllm.experts.lanes.helper.card import Helper
-from strata_vllm.experts.lanes.prefetch import Copy
 from strata_vllm.experts.lanes.speeds import measure_lanes
 from strata_vllm.experts.pools import PAGE_BYTES
 
@@ -140,7 +139,5 @@ class _Trial:
         x = routed.new_ones(len(ids), self.shape.hidden, dtype=self._dtype)
         return x, routed, torch.ones_like(routed, dtype=torch.float32)
 
-    def _copies(self, pages: PagedRange) -> list[Copy]:
-        sizes = np.repeat(self.shape.matrix_bytes, self._count).tolist()
-        targets = (pages.address + self._offsets).ravel().tolist()
-        return list(zip(targets, self._sources.ravel().tolist(), sizes, strict=True))
+    def _copies(self, pages: PagedRange) -> Copies:
+        return list_copies(pages.address + self._offsets, self._sources, np.array(self.shape.matrix_bytes)[:, None])
