@@ -1,7 +1,7 @@
 """The whole benchmark: make a pack, serve it, and print the speed table and the logprob check.
 
 The pack's n-gram table has the real one's size, lies on disk, and is dropped from the page cache before each server
-starts. Flags after `--` go to the servers that are timed.
+starts, unless it is a --small-table. Flags after `--` go to the servers that are timed.
 """
 
 import argparse
@@ -56,7 +56,7 @@ class Setup:
 @contextmanager
 def pack_files(spec: PackSpec, args: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
     """The first shard and the table. A pack that --keep left is used again."""
-    stem = args.ram_folder / f"strata-{spec.pack}-{spec.layers}-layers-seed-{spec.seed}"
+    stem = args.ram_folder / f"strata-{spec.pack}-{spec.layers}-layers-seed-{spec.seed}{'-small' * args.small_table}"
     first, table = shard_paths(stem, args.disk_folder)
     try:
         if not (first.exists() and table.exists()):
@@ -82,7 +82,8 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
     command = vllm_command(pack, *flags, *args.flags)
     for kept in ("profiles", "plans"):  # an earlier run's would warm the cache, or hold this run to its choices
         shutil.rmtree(state / kept, ignore_errors=True)
-    drop_from_page_cache(table)
+    if not args.small_table:
+        drop_from_page_cache(table)
     with ExitStack() as stack:
         if setup.is_desktop:
             stack.enter_context(desktop.busy_link())
@@ -90,7 +91,7 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
         server = stack.enter_context(launch(command, log=log, env=importing_checkout() | steps.ENV))
         server.wait_until_healthy()
         endpoint = stack.enter_context(Endpoint(server.url))
-        report = run_workload(endpoint, make_workload())
+        report = run_workload(endpoint, make_workload(batched=not args.no_batch))
         start_seconds = server.startup_seconds + report.warm_up_seconds
         run = Run("Desktop" if setup.is_desktop else "Host", str(setup), setup.cap, report, start_seconds)
         append_run(args.logs / "runs.jsonl", run)
@@ -144,6 +145,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--layers", type=int, default=PackSpec.layers, help="default: %(default)s")
     add("--ram-folder", type=Path, default=Path("/dev/shm"), help="for 39 to 84 GB of weights; default: %(default)s")
     add("--disk-folder", type=Path, default=Path("/var/tmp"), help="for the 29 GB table; default: %(default)s")
+    add("--small-table", action="store_true", help="an n-gram table of 94 MB, which stays in RAM")
+    add("--no-batch", action="store_true", help="leave out the 8 requests at once")
     add("--keep", action="store_true", help="leave the pack for the next run")
     add("--trace", action="store_true", help="also show where a step's time and bytes go")
     add("--agents", action="store_true", help="also time decode that is sampled, under a grammar, and of edits")
@@ -166,7 +169,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         parser.error(f"the logprob check has no reference for {args.pack}; add --no-check")
     if not cards.visible_cards():
         parser.error("no GPU is visible")
-    on_disk = args.ram_folder if args.tiers else args.disk_folder
+    is_ram_short = args.tiers and "--strata-ram" in (flag.partition("=")[0] for flag in args.flags)
+    on_disk = args.ram_folder if is_ram_short else args.disk_folder
     if not (args.ram_folder.is_dir() and args.disk_folder.is_dir()) or machine.is_in_ram([on_disk]):
         parser.error(f"--ram-folder and --disk-folder must exist, and {on_disk} must be on a disk")
     return args
@@ -175,7 +179,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments(sys.argv[1:])
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, which stops the servers
-    spec, passed = PackSpec(args.pack, args.layers, seed=args.seed, ple_rows=REAL_PLE_ROWS), []
+    rows = PackSpec.ple_rows if args.small_table else REAL_PLE_ROWS
+    spec, passed = PackSpec(args.pack, args.layers, seed=args.seed, ple_rows=rows), []
     args.logs.mkdir(parents=True, exist_ok=True)
     try:
         with pack_files(spec, args) as files:

@@ -10,7 +10,7 @@ from strata_placement.cost.forecast import Forecast
 from strata_placement.cost.tables import Tables
 from strata_placement.errors import PlanError
 from strata_placement.ledger import room_for
-from strata_placement.paging import AUTO_RESIDENT_TOKENS, KvPaging, KvSizes
+from strata_placement.paging import AUTO_RESIDENT_TOKENS, LONGEST_UNPAGED, KvPaging, KvSizes
 from strata_placement.plan import Plan
 from strata_placement.problem import Problem
 from strata_placement.report.describe import tokens_held
@@ -29,7 +29,7 @@ def propose(whole: Forecast, plan: Plan) -> Problem | None:
     problem = whole.stages.problem
     model, options = problem.model, problem.options
     asked, context = options.kv_resident, options.max_model_len or problem.model_context
-    if asked == "all" or not model.attended_tokens or context <= (resident := asked or AUTO_RESIDENT_TOKENS):
+    if asked == "all" or not model.attended_tokens or context <= (asked or LONGEST_UNPAGED):
         return None
     is_needed = bool(asked or (options.max_model_len and whole.shortfall[0]))
     if not (is_needed or options.max_model_len or plan.longest_context < context):
@@ -52,7 +52,7 @@ def propose(whole: Forecast, plan: Plan) -> Problem | None:
         return None
 
     def paged(num_tokens: int) -> Problem:
-        return replace(problem, paging=KvPaging(resident, num_tokens))
+        return replace(problem, paging=KvPaging(asked or AUTO_RESIDENT_TOKENS, num_tokens))
 
     def is_tight(num_tokens: int) -> bool:
         """The card must still have room for a second request's state."""
@@ -90,6 +90,6 @@ def explain(plan: Plan, problem: Problem) -> Iterator[str]:
         yield f"KV is paged to RAM: with all of it in VRAM, the context {cause}. `--strata-kv-resident all` does that."
     elif problem.model.attended_tokens and not options.kv_resident and plan.longest_context < problem.model_context:
         yield (
-            f"KV is not paged to RAM. A --max-model-len past {max(plan.longest_context, AUTO_RESIDENT_TOKENS):,} would "
+            f"KV is not paged to RAM. A --max-model-len past {max(plan.longest_context, LONGEST_UNPAGED):,} would "
             "turn that on, with RAM that the experts might lack."
         )

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from strata_placement.model import Model
 
-AUTO_RESIDENT_TOKENS = 32768
+AUTO_RESIDENT_TOKENS = 16384  # more cells would save fewer fetches than the experts whose slots they take
+LONGEST_UNPAGED = 32768  # a context that `auto` never pages
 SPARE_BLOCKS = 4  # in RAM beyond the context's, for the copies that mark where its turns end
 
 

@@ -4,7 +4,6 @@ import ctypes
 import math
 import time
 from contextlib import AbstractContextManager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _SMALLEST_GRANULE = 2 << 20
 _RETRY_SECONDS = (0.005, 0.05)
 
-FEWEST_SPLIT_COPIES = 32
 
 Copies = np.ndarray  # int64 [copies, 3]: the target's address, the source's, and the bytes
 
@@ -106,28 +104,18 @@ class Driver:
 
     def upload(self, copies: Copies) -> None:
         """Queue copies from the host on the current stream."""
-        stream = torch.cuda.current_stream()
-        if len(copies) < FEWEST_SPLIT_COPIES:
-            return self._queue(self._cuda.cuMemcpyHtoDAsync_v2, copies, stream)
-        self._second_stream.wait_stream(stream)  # the link idles between one stream's copies
-        self._queue(self._cuda.cuMemcpyHtoDAsync_v2, copies[0::2], stream)
-        self._queue(self._cuda.cuMemcpyHtoDAsync_v2, copies[1::2], self._second_stream)
-        stream.wait_stream(self._second_stream)
+        self._queue(self._cuda.cuMemcpyHtoDAsync_v2, copies)
 
     def download(self, copies: Copies) -> None:
-        self._queue(self._cuda.cuMemcpyDtoHAsync_v2, copies, torch.cuda.current_stream())
+        self._queue(self._cuda.cuMemcpyDtoHAsync_v2, copies)
 
     def move(self, copies: Copies) -> None:
         """Within the card."""
-        self._queue(self._cuda.cuMemcpyDtoDAsync_v2, copies, torch.cuda.current_stream())
+        self._queue(self._cuda.cuMemcpyDtoDAsync_v2, copies)
 
-    @cached_property
-    def _second_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device, priority=-1)
-
-    def _queue(self, copy: Any, copies: Copies, stream: torch.cuda.Stream) -> None:
-        copies, function = np.ascontiguousarray(copies), ctypes.cast(copy, _POINTER)
-        self._check(native.library().strata_queue_copies(function, copies.ctypes.data, len(copies), stream.cuda_stream))
+    def _queue(self, copy: Any, copies: Copies) -> None:
+        copies, stream = np.ascontiguousarray(copies), torch.cuda.current_stream().cuda_stream
+        self._check(native.library().strata_queue_copies(copy, copies.ctypes.data, len(copies), stream))
 
     def torch_bytes(self) -> int:
         return torch.cuda.memory_reserved(self.device)
@@ -137,6 +125,10 @@ class Driver:
         peak = torch.cuda.max_memory_reserved(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
         return peak
+
+    def peak_tensor_bytes(self) -> int:
+        """The most that tensors have taken since `peak_torch_bytes` was last called."""
+        return torch.cuda.max_memory_allocated(self.device)
 
     def release_torch_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -11,7 +11,7 @@ from strata_kernels.cache.fetch import fetch
 from strata_kernels.cache.lookup import Counter, Mode
 from strata_kernels.cache.rounds import Line, line_up
 from strata_kernels.experts.compute import ExpertPass, ExpertShape
-from strata_kernels.experts.grouping import LONG_TILE_PAIRS, CpuShare, PairGroups, combine, group_pairs
+from strata_kernels.experts.grouping import LONG_TILE_PAIRS, CpuShare, PairGroups, combine
 from strata_kernels.host import mailbox, stopwatch
 from strata_kernels.host.mailbox import Flag
 from strata_kernels.int8 import sizes as int8_sizes
@@ -256,8 +256,8 @@ class GpuExperts:
         size = int8_sizes.class_of(ids.numel() // host.num_experts, int8_sizes.PAIRS_PER_EXPERT)
         is_int8 = size in self.int8[host.shape]
         work = self._work(layer, (x, share.ids if share else ids, routed[2]), Int8Pass if is_int8 else ExpertPass)
-        self.cache.lookups[layer].place(work.ids, Mode.LONG_PROMPT, streaming.hold_buffer())
-        groups = group_pairs(work.ids, host.num_experts, LONG_TILE_PAIRS)
+        groups = PairGroups.empty(work.ids, host.num_experts, LONG_TILE_PAIRS)
+        self.cache.lookups[layer].place(work.ids, Mode.LONG_PROMPT, streaming.hold_buffer(), groups)
         for part in range(NUM_PARTS):
             stopwatch.start(self._link_wait)
             streaming.arrived[part].wait()

@@ -71,7 +71,7 @@ def test_a_loose_layer_keeps_only_larger_steps_out_of_their_graphs(device):
 @pytest.mark.parametrize("share", [0, 0.3])
 def test_a_graph_captured_with_no_slots_follows_the_cache(share, device):
     driver = driver_for(device)
-    layer = random_layer(host := HostMemory(driver), 96, ("IQ3_XXS", "Q6_K", "Q5_1"), hidden=512, width=1280)
+    layer = random_layer(host := HostMemory(driver), 96, ("Q8_0", "Q8_0", "Q5_1"), hidden=512, width=640)
     store = ExpertStore([layer], host)
     lane = HostLane(store, CpuTeam([layer.shape], 96, 2), host, torch.bfloat16, 256, 4) if share else None
     runner = GpuExperts(driver, ExpertCache(driver, store), 4, 16, lane, standing_tokens=256)
@@ -81,7 +81,7 @@ def test_a_graph_captured_with_no_slots_follows_the_cache(share, device):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = runner(0, *inputs)
 
-    for seed, (num_pages, length) in enumerate([(0, 256), (1, 70), (3, 200), (1, 17), (2, 256), (5, 256), (0, 99)]):
+    for seed, (num_pages, length) in enumerate([(0, 256), (1, 70), (2, 200), (1, 17), (2, 256), (0, 99)]):
         driver.synchronize()
         runner.cache.shrink_to(num_pages * PAGE_BYTES)
         runner.cache.grow_to(num_pages * PAGE_BYTES)

@@ -131,7 +131,7 @@ def test_q4_on_12_gib_gets_the_chunk_that_it_would_have_with_mtp_off(start):
     flags = {"model": str(pack_path("q4_k_xl")), "strata_gpus": "0:12GiB"}
     (default, _), (off, _) = start(**flags), start(**flags, strata_mtp="off")
     assert default.max_num_batched_tokens == off.max_num_batched_tokens
-    assert default.speculative_config["num_speculative_tokens"] == 1  # a second would cut it
+    assert default.speculative_config["num_speculative_tokens"] == 3
 
 
 @pytest.mark.parametrize("gpus", ["0:12GiB", "0"])

@@ -27,7 +27,7 @@ def test_12_gib_reaches_the_models_context_by_itself_and_more_with_yarn():
     assert (paged.longest_context, stretched.longest_context) == (CONTEXT, 307200)
     assert paged.draft_tokens == stretched.draft_tokens == whole.draft_tokens
     assert CONTEXT * TOKEN_BYTES < paged.kv_ram_bytes < 1.05 * CONTEXT * TOKEN_BYTES
-    assert plan_as_json(paged)["kv_paging"] == {"resident_tokens": 32768, "ram_tokens": CONTEXT, "ram_gib": 6.69}
+    assert plan_as_json(paged)["kv_paging"] == {"resident_tokens": 16384, "ram_tokens": CONTEXT, "ram_gib": 6.69}
     assert "KV: 6,851 MiB of RAM for 262,144 tokens" in format_plan(paged) and not plan_as_json(whole)["kv_paging"]
 
 

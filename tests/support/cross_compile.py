@@ -110,7 +110,7 @@ def launch_untyped_kernels(dtype):
     history = lookup.History(longs, floats, longs)
     layer = lookup.LayerLookup(pool, 0, history, sources, placement, longs, (704000, 704000, 921600), 48)
     for mode in lookup.Mode:
-        layer.place(ids, mode, groups=grouping.PairGroups.empty(ids, EXPERTS) if mode == lookup.Mode.DECODE else None)
+        layer.place(ids, mode, groups=None if mode.name == "SHORT_PROMPT" else grouping.PairGroups.empty(ids, EXPERTS))
     swapping = layer._replace(swaps=lookup.Swaps(ids, longs))
     swapping.place(ids, lookup.Mode.DECODE, groups=grouping.PairGroups.empty(ids, EXPERTS))
     box = mailbox.Mailbox(longs, ids, ids, ids, longs, ids, floats, x, floats)

@@ -75,7 +75,7 @@ class HostDriver:
     def torch_bytes(self):
         return 0
 
-    peak_torch_bytes = torch_bytes
+    peak_torch_bytes = peak_tensor_bytes = torch_bytes
 
     def synchronize(self):
         """The interpreter has finished by the time that a launch returns."""

@@ -84,7 +84,7 @@ def _standing_tokens(problem: Problem, card: Card) -> int:
     if machine.ram_for_experts(1) < model.expert_bytes:
         return DECODE_TOKENS
     room = card.budget - card.reserve - sum(layer.dense.num_bytes for layer in model.layers) - model.head.num_bytes
-    return estimates.standing_tokens(model, room, min(card.gpu.link_gbps, machine.host.ram_gbps))
+    return estimates.standing_tokens(model, room, card.gpu.link_gbps)
 
 
 def _running(values: Iterable[float]) -> np.ndarray:

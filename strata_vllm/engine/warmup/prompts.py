@@ -22,8 +22,8 @@ from strata_vllm.engine.runtime import Runtime, Stock
 from strata_vllm.memory.manager import VramManager
 
 MEASURED_TOKENS = 4100  # some of vLLM's kernels change tiles past 4,096
-SHORT_TOKENS = 80  # so few that they show the fixed costs
-MARGIN = 1.15  # torch's blocks fit one size of step better than another
+SHORT_TOKENS = 80  # so few that launching takes longer than running
+GAPS = 1.2  # torch holds more than its tensors take: measured, 1.10 to 1.15 times
 # Triton compiles apart for a count of 1, for multiples of 16, and here for each power of two.
 LOGPROB_COUNTS = (0, 1, 2, 4, 8, 15, 16)
 
@@ -42,6 +42,7 @@ class _Piece(NamedTuple):
 class _Ran(NamedTuple):
     num_tokens: int = 0
     held_bytes: int = 0  # by torch at its peak, less the buffer for absent experts
+    tensor_bytes: int = 0  # likewise
     launch_seconds: float = 0.0
 
 
@@ -52,18 +53,20 @@ def longest_affordable(memory: VramManager) -> int:
 
 def measure(stock: Stock, steps: ElasticSteps, longest: int) -> None:
     memory, driver, kv = steps.card.memory, steps.card.driver, steps.kv
-    driver.release_torch_cache()
-    experts, at_rest, fixed = steps.card.experts, driver.torch_bytes(), 0
+    experts = steps.card.experts
     if stock.is_cuda:  # the first run loads the kernels
         _, short = (run(stock, steps, [_Piece(min(SHORT_TOKENS, longest))]) for _ in range(2))
-        fixed = min(CONTEXT_BYTES, max(0, short.held_bytes - at_rest))
         if experts.prompt_share and short.num_tokens:
             experts.prompt_share.layer_seconds = short.launch_seconds / experts.cache.num_trunk_layers
-    context = stock.config.model_config.max_model_len - 1
+    experts.streaming.release_buffer()
+    driver.release_torch_cache()
+    at_rest, context = driver.torch_bytes(), stock.config.model_config.max_model_len - 1
+    driver.peak_torch_bytes()
+    tensors_at_rest = driver.peak_tensor_bytes()
     pieces = [_Piece(min(context, longest - at), saves_state=True) for at in range(0, longest, context)]
     if (long := run(stock, steps, pieces)).num_tokens >= 1024:  # in fewer, the fixed costs hide a token's
-        per_token = round(max(0, long.held_bytes - at_rest - fixed) * MARGIN / long.num_tokens) + 1
-        memory.prompt_cost = replace(memory.prompt_cost, per_token=per_token)
+        needed = max(GAPS * (long.tensor_bytes - tensors_at_rest), long.held_bytes - at_rest - CONTEXT_BYTES, 0)
+        memory.prompt_cost = replace(memory.prompt_cost, per_token=int(needed) // long.num_tokens + 1)
 
     kv.keep_only([])
     steps.execute(SchedulerOutput.make_empty())  # gives the last step's pages back
@@ -137,11 +140,12 @@ def run(stock: Stock, steps: ElasticSteps, pieces: list[_Piece]) -> _Ran:
     launch_seconds = time.perf_counter() - start
     steps.sample(None)
     driver.synchronize()
-    held = driver.torch_bytes() - steps.card.experts.streaming.held_bytes
+    buffer_bytes = steps.card.experts.streaming.held_bytes
+    held, in_tensors = driver.torch_bytes() - buffer_bytes, driver.peak_tensor_bytes() - buffer_bytes
     ending = SchedulerOutput.make_empty()
     ending.finished_req_ids = set(step.num_scheduled_tokens)
     steps.execute(ending)
-    return _Ran(step.total_num_scheduled_tokens, held, launch_seconds)
+    return _Ran(step.total_num_scheduled_tokens, held, in_tensors, launch_seconds)
 
 
 def _saved_offsets(piece: _Piece, groups: Sequence[KVCacheGroup]) -> dict[int, int]:
