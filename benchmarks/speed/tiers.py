@@ -36,7 +36,10 @@ def report_tiers(endpoint: Endpoint, server_pid: int, vocab: int = PackSpec.voca
 
 
 def peak_resident_bytes(pid: int) -> int:
-    """The sum of each process's own peak, less what that counts twice: the pages that they share now."""
+    """The sum of each process's own peak, less what that counts twice: the pages that they share now.
+
+    A share of what other programs have mapped too is also left out, so run no other server of the same files.
+    """
     root = psutil.Process(pid)
     processes = root, *root.children(recursive=True)
     statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in processes)

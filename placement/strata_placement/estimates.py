@@ -7,7 +7,8 @@ from strata_placement.sizes import MIB
 
 CONTEXT_BYTES = 192 * MIB  # attention's scratch, which grows with the context
 # Of a card's room for experts, the most that longer prompts' graphs may take. A fast link also makes misses cheaper.
-STANDING_SHARE, STANDING_SHARE_IF_FAST, FAST_LINK_GBPS = 0.02, 0.04, 40
+STANDING_SHARE, STANDING_SHARE_IF_FAST, FAST_LINK_GBPS = 0.025, 0.04, 40
+STANDING_SCRATCH_BYTES = 96 * MIB  # fitted: dense weights that are expanded inside a graph, and gaps in its memory
 
 
 def prompt_cost(model: Model, prefetch_bytes: int) -> PromptCost:
@@ -36,7 +37,9 @@ def standing_bytes(model: Model, num_tokens: int) -> int:
     One copy is the graphs', and the other is for what runs outside them.
     """
     buffer = 2 * model.largest_layer_expert_bytes // STANDING_ROUNDS
-    return (buffer + 2 * num_tokens * prompt_cost(model, 0).per_token) * (num_tokens > DECODE_TOKENS)
+    return (buffer + STANDING_SCRATCH_BYTES + 2 * num_tokens * prompt_cost(model, 0).per_token) * (
+        num_tokens > DECODE_TOKENS
+    )
 
 
 def standing_tokens(model: Model, room: int, link_gbps: float) -> int:

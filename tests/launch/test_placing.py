@@ -140,6 +140,19 @@ def test_iq3_keeps_three_drafts_to_choose_from_and_a_whole_chunk(start, gpus):
     assert args.speculative_config["num_speculative_tokens"] == 3 and args.max_num_batched_tokens >= 8192
 
 
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        ({"strata_gpus": "0"}, [8, 64, 256]),
+        ({"strata_gpus": "0", "max_num_batched_tokens": 100}, [8, 64, 100]),
+        ({"strata_gpus": "0,1:12GiB", "strata_split": "30"}, [8, 64]),
+        ({"strata_gpus": "0,1:8GiB", "strata_helpers": "1"}, [8, 64]),
+    ],
+)
+def test_prompts_have_the_graphs_that_every_stage_can_keep(start, flags, sizes):
+    assert start(**flags)[0].compilation_config.prefill_cudagraph_capture_token_sizes == sizes
+
+
 def test_files_in_ram_count_as_the_models_only_while_no_budget_would_copy_them(start, monkeypatch):
     pretend_rig(monkeypatch, Rig(Host(5, 16, 60, 3), GPUS))
     monkeypatch.setattr(machine, "is_in_ram", lambda files: True)

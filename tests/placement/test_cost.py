@@ -37,7 +37,7 @@ def test_slots_match_the_measured_runs(cap, slots):
     ("cap", "link_gbps", "flags", "num_tokens"),
     [
         ("12GiB", 53, {}, 64),
-        ("16GiB", 53, {}, 512),
+        ("16GiB", 53, {}, 256),
         ("24GiB", 53, {}, 768),
         ("16GiB", 26, {}, 64),
         ("24GiB", 26, {}, 256),

@@ -58,7 +58,7 @@ SMALL_CPU_CORES = 8  # up to here, a thread more gains more than the API server 
 # An n-gram table on disk. Fitted: each of a token's 16 rows takes as long as 8 KB of a long read.
 TABLE_BYTES_PER_TOKEN = 16 * 8000
 
-# KV that is paged to RAM. No card has run it.
+# KV that is paged to RAM.
 CELL_TABLE_BYTES = 6  # on the card, for each cell in RAM
 CELL_LOOKUP_SECONDS = 25e-6  # assumed: five small kernels in each sparse layer
 NEW_PICKS = 0.3  # assumed: the share of a token's picks that fall anywhere in the context, and not where others' did
