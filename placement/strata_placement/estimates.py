@@ -36,10 +36,10 @@ def standing_bytes(model: Model, num_tokens: int) -> int:
 
     One copy is the graphs', and the other is for what runs outside them.
     """
+    if num_tokens <= DECODE_TOKENS:
+        return 0
     buffer = 2 * model.largest_layer_expert_bytes // STANDING_ROUNDS
-    return (buffer + STANDING_SCRATCH_BYTES + 2 * num_tokens * prompt_cost(model, 0).per_token) * (
-        num_tokens > DECODE_TOKENS
-    )
+    return buffer + STANDING_SCRATCH_BYTES + 2 * num_tokens * prompt_cost(model, 0).per_token
 
 
 def standing_tokens(model: Model, room: int, link_gbps: float) -> int:

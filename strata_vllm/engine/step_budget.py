@@ -67,4 +67,4 @@ class StepBudget:
         stages = [each.without_reserve() for each in self.headroom] if keeps_reserve else self.headroom
         # Blocks cannot pass the capacity, so either bound will do.
         each = (max(stage.tokens(held, self._token_blocks), stage.tokens(self._capacity)) for stage in stages)
-        return max(SMALLEST_CHUNK, min(each, default=sys.maxsize))
+        return max(0 if keeps_reserve else SMALLEST_CHUNK, min(each, default=sys.maxsize))

@@ -42,7 +42,8 @@ def test_an_rtx_50_behind_a_pascal_card_gets_bfloat16_and_the_tested_back_ends(f
     forked = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # the engine then has all that the server has cached
     start = start_on("61:8,120:16", flash_next, tmp_path, "--strata-gpus", "1", "--kv-cache-dtype", "fp8", env=forked)
 
-    assert start.choices == {"capability": 120, "dtype": "torch.bfloat16", **TESTED, **IN_PIECES}
+    graphs = {"pieces": [8, 64, 256], "most_in_a_graph": 256}  # four layers leave the room for it
+    assert start.choices == {"capability": 120, "dtype": "torch.bfloat16", **TESTED, **graphs}
     assert not start.has_started_cuda
 
 

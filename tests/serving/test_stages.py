@@ -117,7 +117,7 @@ def test_three_stages_match_transformers_as_the_window_changes(rig):
 
 @three_stages
 def test_the_chunk_is_the_least_that_any_stage_can_afford(rig):
-    (rig.folder / "headroom-0").write_text('{"chunk": 16}')
+    (rig.folder / "headroom-0").write_text('{"chunk": 16, "num_bytes": 0}')
     rig.check(num_tokens=1)  # its step tells the scheduler
     with (rig.folder / "steps-2").open("x+") as steps:
         rig.check(rig.cases[1:2], num_tokens=1)
