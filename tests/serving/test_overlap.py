@@ -170,7 +170,7 @@ def test_a_reply_crosses_into_a_new_block(rig):
 def test_copied_drafts_overlap_in_every_window(rig):
     passage = reply_of(2, 0, 4, 1, 0, 3, 2, 14)
     with rig.overlapping(kept=3):
-        rig.dictate([*passage[20:], *reply_of(0, 0, 3)], 1, [*passage, 1, *passage[:20]], repeats=1)
+        rig.dictate([*passage[20:], *reply_of(0, 0, 3)], 1, [*passage, 1, 1, *passage[:20]], repeats=1)
     wait_until(lambda: rig.count("draft_copied_tokens_total", outcome="accepted"))
 
 
