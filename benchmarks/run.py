@@ -82,8 +82,12 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
     command = vllm_command(pack, *flags, *args.flags)
     for kept in ("profiles", "plans"):  # an earlier run's would warm the cache, or hold this run to its choices
         shutil.rmtree(state / kept, ignore_errors=True)
-    if not args.small_table:
-        drop_from_page_cache(table)
+
+    def forget_rows() -> None:
+        if not args.small_table:
+            drop_from_page_cache(table)
+
+    forget_rows()
     with ExitStack() as stack:
         if setup.is_desktop:
             stack.enter_context(desktop.busy_link())
@@ -106,7 +110,7 @@ def measure(files: tuple[Path, Path], setup: Setup, args: argparse.Namespace) ->
             compare_rows(endpoint, table, length)
         is_fast = not args.context or long_context.report_contexts(endpoint, args.context)
         if args.trace:
-            drop_from_page_cache(table)
+            forget_rows()
             model = with_draft(open_checkpoint(str(pack)), "auto").spec
             prompt = with_twins(range(FIRST_WORD, FIRST_WORD + PROMPT), REPLY, PackSpec.vocab)
             steps.report_steps(endpoint, model, prompt, args.logs / f"{setup}.json")

@@ -80,7 +80,7 @@ class Settings(Flags):
     kv_resident: Annotated[int | Literal["all"] | None, Flag(
         "auto|N|all",
         "Page sparse attention's KV to RAM, and keep N tokens of each layer in VRAM. With all, nothing is paged. "
-        "Without this, auto: 32K where the context would otherwise be cut or slow.",
+        "Without this, auto: 16K where the context would otherwise be cut or slow.",
         values.kv_resident, AUTO, is_planned=True,
     )] = None
     cpu_share: Annotated[Fraction | None, Flag(
