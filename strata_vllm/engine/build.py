@@ -132,7 +132,7 @@ def _pictures(launch: Launch, checkpoint: Checkpoint, stock: Stock) -> PicturesI
 def _graph_tokens(graphs: CompilationConfig, host: HostSide, has_helpers: bool) -> tuple[int, int]:
     """The most for decode's kernels, and for any graph. Larger ones run as short prompts, if those can be captured."""
     store, sizes = host.store, graphs.cudagraph_capture_sizes or []
-    if must_decode := has_helpers or store.most_at_once < store.num_experts:  # the host takes part in their prompts
+    if must_decode := has_helpers or store.has_small_ring:  # the host takes part in their prompts
         sizes = [size for size in sizes if size <= max(decode_cudagraph_capture_max_tokens(graphs), DECODE_TOKENS)]
         prompts = graphs.prefill_cudagraph_capture_token_sizes or ()
         graphs.prefill_cudagraph_capture_token_sizes = [size for size in prompts if size in sizes]

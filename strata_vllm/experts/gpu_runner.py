@@ -68,7 +68,7 @@ class GpuExperts:
         self._driver, self._routers, self._top_k = driver, routers, top_k
         self._from_disk = cache.store.handle is not None
         self._looks_ahead = self._from_disk and looks_ahead
-        self._has_small_ring = cache.store.most_at_once < cache.store.num_experts
+        self._has_small_ring = cache.store.has_small_ring
         self._uploads, self._no_deal = Uploads(driver, cache.store), torch.zeros_like(cache.lookups[0].sources.deal)
         self._cpu = lane if lane and lane.team else None
         if lane and lane.row_requests:

@@ -46,6 +46,11 @@ class ExpertStore:
     def num_resident(self) -> int:
         return (len(self.layers) - len(self.loose)) * self.num_experts
 
+    @property
+    def has_small_ring(self) -> bool:
+        """Whether a layer's experts cannot all be in pinned RAM at once."""
+        return self.most_at_once < self.num_experts
+
     def locate(self, layer: int, experts: np.ndarray, keep: bool = True) -> np.ndarray:
         """The layer's host addresses, [3, experts]. Those of `experts` hold until the next call that may `keep`.
 

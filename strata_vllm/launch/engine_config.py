@@ -12,7 +12,7 @@ from vllm.config.utils import is_runtime_default
 from strata_patches import tokenizer_copies
 from strata_placement.cards import OLDEST_WITH_BFLOAT16
 from strata_placement.cost.calibration import DISK_BOUND_SHARE
-from strata_placement.ledger import DRAFTED_GRAPH_SIZES, GRAPH_SIZES, PROMPT_GRAPH_SIZES, graph_sizes
+from strata_placement.ledger import DECODE_TOKENS, DRAFTED_GRAPH_SIZES, GRAPH_SIZES, PROMPT_GRAPH_SIZES, graph_sizes
 from strata_placement.plan import Plan, Stage
 from strata_placement.rig import Capability
 from strata_vllm.launch import command_line, disk_cache, drafting, pictures, replicas, shown_cards
@@ -148,7 +148,7 @@ def _set_gpu_defaults(args: Any, stages: list[Stage]) -> None:
     if not compilation.decode_cudagraph_capture_request_sizes:
         sizes = DRAFTED_GRAPH_SIZES if args.speculative_config else GRAPH_SIZES
         compilation.decode_cudagraph_capture_request_sizes = graph_sizes(sizes, args.max_num_seqs)
-        compilation.max_decode_cudagraph_capture_tokens = GRAPH_SIZES[-1]
+        compilation.max_decode_cudagraph_capture_tokens = DECODE_TOKENS
     if not compilation.prefill_cudagraph_capture_token_sizes:  # longer prompts borrow memory, which a graph would keep
         most = min(args.max_num_batched_tokens, *(stage.standing_tokens for stage in stages))
         compilation.prefill_cudagraph_capture_token_sizes = graph_sizes(PROMPT_GRAPH_SIZES, most)

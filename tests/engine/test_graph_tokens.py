@@ -26,7 +26,7 @@ def test_only_what_the_host_takes_no_part_in_is_captured_as_a_prompt(ring, has_h
         max_cudagraph_capture_size=768,
         max_decode_cudagraph_capture_tokens=64,
     )
-    host = SimpleNamespace(top_k=top_k, store=SimpleNamespace(most_at_once=ring, num_experts=512))
+    host = SimpleNamespace(top_k=top_k, store=SimpleNamespace(has_small_ring=ring < 512, num_experts=512))
 
     assert _graph_tokens(graphs, host, has_helpers) == tokens
     assert graphs.prefill_cudagraph_capture_token_sizes == kept

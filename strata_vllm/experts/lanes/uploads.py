@@ -12,7 +12,7 @@ from strata_vllm.device.driver import Copies, Driver
 from strata_vllm.experts.store import ExpertStore
 
 ListCopies = Callable[[np.ndarray, np.ndarray], Copies]  # from some experts, and their layer's host addresses
-NUM_PARTS = 4
+RING_PARTS = 4
 
 
 class Uploads:
@@ -28,7 +28,7 @@ class Uploads:
         if store.handle is None:
             self._driver.upload(list_copies(experts, store.locate(layer, experts)))
             return seconds
-        size = -(-store.most_at_once // NUM_PARTS)
+        size = -(-store.most_at_once // RING_PARTS)
         for batch in (experts[first : first + size] for first in range(0, len(experts), size)):
             while sum(count for _, count in self._crossing) + len(batch) > store.most_at_once:
                 self._crossing.popleft()[0].synchronize()
