@@ -1,4 +1,4 @@
-"""`vllm serve` on users' cards, with stand-ins for NVML and the driver. No kernel runs."""
+"""`vllm serve` on users' cards, with stand-ins for NVML, the driver and RAM. No kernel runs."""
 
 import json
 import re
@@ -45,6 +45,13 @@ def test_an_rtx_50_behind_a_pascal_card_gets_bfloat16_and_the_tested_back_ends(f
     graphs = {"pieces": [8, 64, 256], "most_in_a_graph": 256}  # four layers leave the room for it
     assert start.choices == {"capability": 120, "dtype": "torch.bfloat16", **TESTED, **graphs}
     assert not start.has_started_cuda
+
+
+@pytest.mark.slow
+def test_with_short_ram_the_longer_graphs_memory_goes_to_experts(flash_next, tmp_path):
+    choices = start_on("120:16", flash_next, tmp_path, env={"STAND_IN_RAM_GIB": "9"}).choices
+
+    assert choices.items() >= IN_PIECES.items()
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The real `vllm serve` on a machine whose NVML and CUDA driver are stand-ins, as far as a card's first use."""
+"""The real `vllm serve` on a machine whose NVML, CUDA driver and RAM are stand-ins, up to a card's first use."""
 
 import json
 import os
@@ -36,11 +36,13 @@ def stand_in_environment(cards, folder):
         source = Path(__file__).with_name("stand_in_nvidia.c")
         subprocess.run(["gcc", "-shared", "-fPIC", source, f"-Wl,-soname,{name}", "-o", folder / name], check=True)
     ours = ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "VLLM_USE_", "STRATA_")
+    python_path = [str(Path(__file__).with_name("stand_in_ram")), importing_checkout()["PYTHONPATH"]]
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {
         "STAND_IN_CARDS": cards,
         "STAND_IN_CUDA_LOG": str(folder / "cuda.log"),
         "LD_LIBRARY_PATH": str(folder),
-        **importing_checkout(),
+        "STAND_IN_RAM_GIB": "60",
+        "PYTHONPATH": os.pathsep.join(python_path),
     }
 
 
