@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import weakref
 
 import torch
 
@@ -15,16 +16,27 @@ from strata_vllm.device.driver import Driver, PinningRefused
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _FIXED, _NOWHERE = 0x10, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
 
+def _give_back(ranges, pages):
+    for address, num_bytes in ranges:
+        _libc.munmap(address, num_bytes)
+    for page in pages:
+        os.close(page)
+
+
 class HostDriver:
+    """A card's memory goes with its process. This one's goes with the driver, since one process runs many tests."""
+
     device = torch.device("cpu")
 
     def __init__(self, capacity=1 << 40, granule=1 << 21):
         self.capacity, self.granule = capacity, granule
-        self.pages = {}
+        self.pages, self._ranges = {}, []
         self.torch_limit = None
+        weakref.finalize(self, _give_back, self._ranges, self.pages).atexit = False
 
     @property
     def used_bytes(self):
@@ -34,10 +46,14 @@ class HostDriver:
         return contextlib.nullcontext()
 
     def reserve(self, num_bytes):
-        return _libc.mmap(None, num_bytes, 0, _NOWHERE, -1, 0)
+        address = _libc.mmap(None, num_bytes, 0, _NOWHERE, -1, 0)
+        self._ranges.append((address, num_bytes))
+        return address
 
     def tensor_at(self, address, num_bytes):
-        return torch.frombuffer((ctypes.c_uint8 * num_bytes).from_address(address), dtype=torch.uint8)
+        memory = (ctypes.c_uint8 * num_bytes).from_address(address)
+        memory.driver = self  # the tensor keeps both alive
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
     def create_page(self, num_bytes):
         if self.used_bytes + num_bytes > self.capacity:
