@@ -1,6 +1,6 @@
 """What a model's prompts and conversations need, before anything can be measured."""
 
-from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
+from strata_placement.cost import calibration
 from strata_placement.ledger import DECODE_TOKENS, PROMPT_GRAPH_SIZES, STANDING_ROUNDS, PromptCost
 from strata_placement.model import Model
 from strata_placement.sizes import MIB
@@ -31,6 +31,11 @@ def kv_capacity(model: Model, num_tokens: int, num_requests: int, num_drafts: in
     return kv * 9 // 8 + 6 * state + 32 * MIB + drafting + 3 * num_drafts * state // 2
 
 
+def longest_short_prompt(num_experts: int, top_k: int) -> int:
+    """In tokens. A longer one has its absent experts streamed before it has routed."""
+    return (calibration.LONG_PAIRS_PER_EXPERT * num_experts - 1) // top_k
+
+
 def standing_bytes(model: Model, num_tokens: int) -> int:
     """For prompts of up to so many tokens to borrow nothing: a buffer for misses, and activations twice over.
 
@@ -45,5 +50,5 @@ def standing_bytes(model: Model, num_tokens: int) -> int:
 def standing_tokens(model: Model, room: int, link_gbps: float) -> int:
     """The longest prompt whose graph is worth its slots. The faster the link, the more a prompt waits for Python."""
     most = room * (STANDING_SHARE_IF_FAST if link_gbps >= FAST_LINK_GBPS else STANDING_SHARE)
-    short = (size for size in PROMPT_GRAPH_SIZES if size * model.top_k < LONG_PAIRS_PER_EXPERT * model.num_experts)
+    short = (size for size in PROMPT_GRAPH_SIZES if size <= longest_short_prompt(model.num_experts, model.top_k))
     return max([DECODE_TOKENS, *(size for size in short if standing_bytes(model, size) <= most)])

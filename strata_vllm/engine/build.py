@@ -9,7 +9,7 @@ from strata_kernels.drafts.accept import accept_drafts
 from strata_kernels.quants import ggml
 from strata_patches import delta_net_tiles, dropped_drafts, routing_forms, seeded_drafts
 from strata_placement import estimates
-from strata_placement.cost.calibration import DISK_BOUND_SHARE, LONG_PAIRS_PER_EXPERT
+from strata_placement.cost.calibration import DISK_BOUND_SHARE
 from strata_placement.ledger import DECODE_TOKENS
 from strata_placement.sizes import MIB
 from strata_vllm.device.cards import Card
@@ -137,7 +137,7 @@ def _graph_tokens(graphs: CompilationConfig, host: HostSide, has_helpers: bool) 
         prompts = graphs.prefill_cudagraph_capture_token_sizes or ()
         graphs.prefill_cudagraph_capture_token_sizes = [size for size in prompts if size in sizes]
     most = max([MIN_DECODE_TOKENS, *sizes])
-    is_long = most * host.top_k >= LONG_PAIRS_PER_EXPERT * store.num_experts
+    is_long = most > estimates.longest_short_prompt(store.num_experts, host.top_k)
     return most if must_decode or is_long else min(most, DECODE_TOKENS), most
 
 
@@ -156,7 +156,7 @@ def _on_card(
     max_decode_tokens, standing_tokens = _graph_tokens(config.compilation_config, host, bool(assignment.helpers))
     lane = None
     if host.team or host.store.handle or weights.row_requests:
-        max_tokens = max(max_decode_tokens, LONG_PAIRS_PER_EXPERT * host.store.num_experts // host.top_k)
+        max_tokens = max(max_decode_tokens, estimates.longest_short_prompt(host.store.num_experts, host.top_k))
         max_tokens = max(max_tokens, config.scheduler_config.max_num_seqs)  # the draft's layer has a row for each
         lane = HostLane(host.store, host.team, weights.host, dtype, max_tokens, host.top_k, weights.row_requests)
     sizes, cards = (

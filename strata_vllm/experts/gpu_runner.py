@@ -17,7 +17,7 @@ from strata_kernels.host.mailbox import Flag
 from strata_kernels.int8 import sizes as int8_sizes
 from strata_kernels.int8.experts import Int8Pass
 from strata_kernels.quants.decoders import grid_of
-from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
+from strata_placement.estimates import longest_short_prompt
 from strata_placement.helper_deal import Kind
 from strata_placement.ledger import BORROWED_ROUNDS, NUM_PARTS, NUM_PLACES, STANDING_ROUNDS
 from strata_vllm.device.driver import Driver
@@ -110,7 +110,7 @@ class GpuExperts:
             self.helpers.forget_experts()
 
     def _is_short(self, num_tokens: int) -> bool:
-        return num_tokens * self._top_k < LONG_PAIRS_PER_EXPERT * self.cache.store.num_experts
+        return num_tokens <= longest_short_prompt(self.cache.store.num_experts, self._top_k)
 
     def _landing_bytes(self, num_rounds: int) -> int:
         """Of a buffer through which any of the trunk's layers passes in so many rounds."""

@@ -85,7 +85,7 @@ def test_a_short_prompt_fills_the_cpus_time_with_its_least_busy_experts(cpu_seco
 
 
 def test_a_long_prompt_in_warm_up_streams_nothing_and_leaves_no_trace(device, monkeypatch):
-    monkeypatch.setattr("strata_vllm.experts.gpu_runner.LONG_PAIRS_PER_EXPERT", 1)
+    monkeypatch.setattr("strata_placement.cost.calibration.LONG_PAIRS_PER_EXPERT", 1)
     runner = make_runner(device, 0, TYPES[:1])
     run_step(runner, 5, seed=0)
     before, runner.is_warming_up = runner.streaming.num_bytes, True

@@ -43,7 +43,7 @@ RUN_WINDOW = compute.ExpertPass.run_window
 @pytest.fixture(autouse=True)
 def few_programs(device, monkeypatch):
     """The interpreter pays by the program, and windows have many."""
-    monkeypatch.setattr(gpu_runner, "LONG_PAIRS_PER_EXPERT", 2)
+    monkeypatch.setattr("strata_placement.cost.calibration.LONG_PAIRS_PER_EXPERT", 2)
     if device.type == "cpu":
         monkeypatch.setattr(compute, "matvec_tiling", lambda qtype, num_columns: Tiling(128, 1, 4))
         monkeypatch.setattr(compute.ExpertPass, "run_window", compute.ExpertPass.run_pairs)

@@ -23,7 +23,7 @@ IDS = torch.tensor([[0, 1], [2, 3], [4, 5]] * 3 + [[6, 8], [7, 8]], dtype=torch.
 
 @pytest.fixture(autouse=True)
 def short_long_prompts(monkeypatch):
-    monkeypatch.setattr("strata_vllm.experts.gpu_runner.LONG_PAIRS_PER_EXPERT", 2)
+    monkeypatch.setattr("strata_placement.cost.calibration.LONG_PAIRS_PER_EXPERT", 2)
 
 
 def sharing_runner(device, slots_per_layer=0, speeds=SLOW_LINK, num_layers=2, **options):

@@ -43,7 +43,7 @@ def small_ring(driver, layers, file, ring_size, monkeypatch):
 
 @pytest.mark.parametrize(("share", "slots"), [pytest.param(0, 0, marks=pytest.mark.slow), (0.5, 7)])
 def test_every_kind_of_step_passes_through_a_small_ring(share, slots, device, tmp_path, monkeypatch):
-    monkeypatch.setattr("strata_vllm.experts.gpu_runner.LONG_PAIRS_PER_EXPERT", 2)
+    monkeypatch.setattr("strata_placement.cost.calibration.LONG_PAIRS_PER_EXPERT", 2)
     driver = driver_for(device)
     layers = [random_layer(HostMemory(None), 12, seed=seed) for seed in range(2)]
     store, host = small_ring(driver, layers, tmp_path / "experts", 5, monkeypatch)

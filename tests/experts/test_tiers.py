@@ -35,7 +35,7 @@ class Rig:
 
     def __init__(self, device, file, monkeypatch, on_card, in_ram, share=0.0, types=TYPES):
         monkeypatch.setattr(budgeted_store, "_CHUNK_BYTES", 4 * SLOT_BYTES)
-        monkeypatch.setattr(gpu_runner, "LONG_PAIRS_PER_EXPERT", 2)
+        monkeypatch.setattr("strata_placement.cost.calibration.LONG_PAIRS_PER_EXPERT", 2)
         driver, self.device, self.on_card = driver_for(device), device, on_card
         self.host, self.layers = HostMemory(driver), [
             random_layer(HostMemory(None), EXPERTS, kinds, seed=seed) for seed, kinds in enumerate(types)

@@ -2,6 +2,7 @@
 
 import torch
 
+from strata_placement.cost import calibration
 from strata_placement.deal import LaneSpeeds, deal_by_share
 from strata_placement.prompt_deal import PromptSpeeds
 
@@ -13,9 +14,7 @@ else:
 
 class SlowLinkWorker(Base):
     def init_device(self):
-        from strata_vllm.experts import gpu_runner  # after the platform's worker
-
-        gpu_runner.LONG_PAIRS_PER_EXPERT = 2
+        calibration.LONG_PAIRS_PER_EXPERT = 2
         super().init_device()
 
     def compile_or_warm_up_model(self):

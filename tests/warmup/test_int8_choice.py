@@ -112,7 +112,7 @@ def test_a_trial_of_experts_runs_the_layers_own_weights_both_ways(from_disk, dev
 
 @pytest.mark.slow
 def test_a_long_prompt_takes_int8_at_the_chosen_sizes(device, monkeypatch):
-    monkeypatch.setattr("strata_vllm.experts.gpu_runner.LONG_PAIRS_PER_EXPERT", 1)
+    monkeypatch.setattr("strata_placement.cost.calibration.LONG_PAIRS_PER_EXPERT", 1)
     monkeypatch.setattr(int8_experts, "round_rows", rounding := mock.Mock(wraps=int8_experts.round_rows))
     runner = make_runner(device, 2, TYPES[:1], width=32)
     layer, step = runner.originals[0], random_step(runner.originals[0], 5, TOP_K)

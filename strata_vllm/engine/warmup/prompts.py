@@ -11,8 +11,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheGroup, is_mamba_prefill_checkpoint_valid
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
-from strata_placement.cost.calibration import LONG_PAIRS_PER_EXPERT
-from strata_placement.estimates import CONTEXT_BYTES
+from strata_placement.estimates import CONTEXT_BYTES, longest_short_prompt
 from strata_placement.ledger import SMALLEST_CHUNK
 from strata_vllm.drafting import method
 from strata_vllm.drafting.guide import DraftNotes
@@ -76,8 +75,7 @@ def measure(stock: Stock, steps: ElasticSteps, longest: int) -> None:
 def every_shape(runtime: Runtime, longest: int) -> list[list[_Piece]]:
     config = runtime.stock.config
     decode, num_requests = _Piece(1, context=40), config.scheduler_config.max_num_seqs
-    top_k = runtime.host.top_k
-    first_long = LONG_PAIRS_PER_EXPERT * runtime.weights.expert_layers[0].num_experts // top_k + 1
+    first_long = longest_short_prompt(runtime.weights.expert_layers[0].num_experts, runtime.host.top_k) + 1
     sizes = [max(1, min(size, longest - num_requests)) for size in (1, 2, 3, 16, 17, 48, 80, 256, 300)]
     most_logprobs = config.model_config.max_logprobs
     # What shares a step with a prompt decides which kernels run. A prompt of one token is taken for a decode.
