@@ -43,6 +43,7 @@ class Model:
     needs_bfloat16: bool = False  # vLLM runs other models in float16 where it must
     has_pooled_kv: bool = False  # Strata's own attention keeps it, in 16 bits and in whole blocks
     has_ngram_table: bool = False
+    has_prompt_graphs: bool = False  # vLLM can cut its graphs at attention, as a prompt's must be
     attended_tokens: int | None = None  # that sparse attention picks for each token, if its KV can be paged
     draft: Layer | None = None  # the MTP block, which shares the head and the embedding
     num_draft_layers: int = 1  # a block with more experts than the model's layers is held as several

@@ -23,7 +23,7 @@ class Qwen35Moe(GgufFamily):
     classes: tuple[str, ...] = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
     parsers = Parsers(tools="qwen3_coder")
     splittings = {"qwen35": Splitting(word_pattern(r"\p{L}\p{M}"), is_nfc=True)}
-    has_draft = has_offset_norms = True
+    has_draft = has_offset_norms = has_prompt_graphs = True
     sight = Sight("qwen3vl_merger", ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>"))
     gated_expert_block = "vllm.model_executor.models.qwen3_next:Qwen3NextSparseMoeBlock"
     published_draft = "Qwen3.6-35B-A3B", "ggml-org/Qwen3.6-35B-A3B-GGUF"

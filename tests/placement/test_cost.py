@@ -49,6 +49,17 @@ def test_prompts_get_graphs_where_those_are_worth_their_slots(cap, link_gbps, fl
     assert plan_for("iq3_s", rig, gpus=f"0:{cap}", **flags).stages[0].standing_tokens == num_tokens
 
 
+def test_a_model_that_vllm_cannot_cut_has_those_graphs_memory_for_experts():
+    cut = flash_next("iq3_s")
+    with_graphs, without = (
+        plan_for(model, H200, gpus="0:24GiB", draft_tokens=2).stages[0]
+        for model in (cut, replace(cut, has_prompt_graphs=False))
+    )
+
+    assert (with_graphs.standing_tokens, without.standing_tokens) == (768, 64)
+    assert with_graphs.ledger.runtime - without.ledger.runtime >= estimates.standing_bytes(cut, 768)
+
+
 @pytest.mark.parametrize(("num_tokens", "measured_mib"), [(8192, 735), (145_600, 4022), (262_144, 6845)])
 def test_conversations_match_what_vllm_allocates(num_tokens, measured_mib):
     stage = plan_for("iq3_s", H200, mtp="off", max_model_len=num_tokens).stages[0]

@@ -81,7 +81,7 @@ class Tables:
 def _standing_tokens(problem: Problem, card: Card) -> int:
     """Where RAM is short, what a card keeps for prompts would send as many experts to the disk."""
     model, machine = problem.model, problem.machines[card.node or 0]
-    if machine.ram_for_experts(1) < model.expert_bytes:
+    if not model.has_prompt_graphs or machine.ram_for_experts(1) < model.expert_bytes:
         return DECODE_TOKENS
     room = card.budget - card.reserve - sum(layer.dense.num_bytes for layer in model.layers) - model.head.num_bytes
     return estimates.standing_tokens(model, room, card.gpu.link_gbps)

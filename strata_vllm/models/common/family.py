@@ -30,9 +30,10 @@ class Family:
     parsers = Parsers()
     has_expert_biases = False
     interleaves_experts = False  # in its safetensors, gate's and up's rows alternate
-    good_formats = "BF16 or FP16 safetensors"  # to advise, in place of one that is refused
+    good_formats = "BF16, FP8 or NVFP4 safetensors"  # to advise, in place of one that is refused
     quantization_for_vllm: Config | None = None  # in place of config.json's, once Strata reads what is quantized
     has_draft = False  # whether Strata runs its MTP block
+    has_prompt_graphs = False  # whether vLLM cuts its graphs at attention
     sight: Sight | None = None  # if Strata reads pictures for it
     # vLLM's classes, as module:name, for which `layers/` has quicker decode.
     gated_expert_block: str | None = None  # a softmax router, and a shared expert under a sigmoid gate
@@ -66,6 +67,10 @@ class Family:
         """One that its safetensors need, and whose absence vLLM's loader would overlook."""
         return None
 
+    def needs_floats(self, matrix: str, config: Config) -> bool:
+        """Whether a quantized matrix of its safetensors must be expanded, for vLLM's class to hold or rearrange it."""
+        return matrix == "lm_head.weight"
+
     def patch_vllm(self, has_gpu: bool) -> None:
         """In each worker, before the model is built."""
 
@@ -80,6 +85,9 @@ class GgufFamily(Family, ABC):
     unfollowed: Rules = {}
     has_offset_norms = False  # they scale by 1 + weight, and the converter folds the 1 in
     published_draft: tuple[str, str] | None = None  # its best-known model, and a repository of that one's mtp-*.gguf
+
+    def needs_floats(self, matrix: str, config: Config) -> bool:
+        return False
 
     @abstractmethod
     def read_config(self, keys: Metadata, common: Config, tensors: Collection[str]) -> Config:

@@ -16,6 +16,8 @@ MOST_INDEX_HEADS, HIDDEN_MULTIPLE = 64, 128
 
 
 class PooledFamily(GgufFamily):
+    has_prompt_graphs = True
+
     def traits(self, config: Config) -> dict[str, Any]:
         return {"num_streams": NUM_STREAMS, "needs_bfloat16": True, "has_pooled_kv": True}
 

@@ -63,6 +63,7 @@ def sum_up(
         is_tied=is_tied,
         draft=layer(draft, is_linear=False) if draft else None,
         num_draft_layers=num_draft_layers,
+        has_prompt_graphs=family.has_prompt_graphs,
         parsers=family.parsers,
         has_latent_attention=bool(geometry.kv_lora_rank) and not family.index_bytes(config),
         activations=tuple(family.activation(config, i) for i in range(geometry.num_hidden_layers + 1)),
