@@ -97,6 +97,10 @@ def build(
         dropped_drafts.apply()
     if stock.is_cuda:
         delta_net_tiles.apply()
+        if config.cache_config.cache_dtype != "auto":
+            from strata_patches import wide_heads
+
+            wide_heads.apply()
         if not config.aux_output_config.enable_return_routed_experts:  # only vLLM's router reports them
             for model in stock.models:
                 fuse_decode(model, checkpoint.family)

@@ -11,6 +11,7 @@ import triton
 from benchmarks.harness.server import ROOT
 from strata_kernels.int8 import product
 from strata_kernels.quants import types as quant_types
+from tests.support.stand_in_machine import stand_in_environment
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 120: 99}  # the most for one block, from CUDA's programming guide
 TYPED_KERNELS = 13
@@ -25,12 +26,12 @@ MOST_SPILLED_BYTES = {"_expert_matmul": {"IQ3_XXS": 24, "IQ3_S": 8}}
 TURING_SHARED_KIB, HELPER_KERNELS = 64, 9
 
 
-def compile_for(capability, names):
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.cross_compile", str(capability), *names]
+def compile_for(capability, names, module="cross_compile", env=None):
+    env = env or {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", f"tests.support.{module}", str(capability), *names]
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    return [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
 
 
 @pytest.mark.parametrize("capability", [86, 120, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
@@ -92,3 +93,32 @@ def test_a_helpers_kernels_compile_and_fit_on_turing():
 
     assert all(sum(kernel["type"] == name for kernel in kernels) == HELPER_KERNELS for name in names)
     assert [kernel for kernel in kernels if kernel["shared"] > TURING_SHARED_KIB * 1024] == []
+
+
+WITHOUT_BFLOAT16 = ["qwen3", "qwen3.6", "glm-4.5"]
+EVERY_SHAPE = [
+    *WITHOUT_BFLOAT16,
+    "gpt-oss",
+    "gemma4-window",
+    "gemma4-whole",
+    "latent",
+    "flash-next",
+    "flash-next-index",
+]
+
+
+@pytest.mark.parametrize(
+    ("capability", "shapes"),
+    [
+        (89, ["latent", "flash-next-index"]),
+        pytest.param(75, WITHOUT_BFLOAT16, marks=pytest.mark.slow),
+        *(pytest.param(each, EVERY_SHAPE, marks=pytest.mark.slow) for each in (86, 89, 120)),
+    ],
+)
+def test_vllms_attention_fits_at_the_published_sizes(capability, shapes, tmp_path):
+    card = stand_in_environment(f"{capability}:12", tmp_path)
+
+    kernels = compile_for(capability, shapes, "cross_compile_attention", card)
+
+    assert {kernel["shape"] for kernel in kernels} == set(shapes)
+    assert [each for each in kernels if each["shared"] > SHARED_KIB.get(capability, TURING_SHARED_KIB) * 1024] == []
