@@ -1,6 +1,7 @@
 """Quantizes safetensors with compressed-tensors, to the nearest value, and names the tensors as each publisher does."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -8,12 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from compressed_tensors.compressors.base import BaseCompressor
-from compressed_tensors.quantization import preset_name_to_scheme
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.quantization import dequantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 Tensors = dict[str, torch.Tensor]
+
+_STACK = re.compile(r"(.*)\.(input_linear|output_linear|experts\.gate_up_proj|experts\.down_proj)(?:\.weight)?$")
 
 
 class Form(NamedTuple):
@@ -52,6 +56,11 @@ def quantize(weight: torch.Tensor, form: str) -> tuple[Tensors, torch.Tensor]:
     compressor = BaseCompressor.get_value_from_registry(FORMS[form].format)
     stored = compressor.compress(state | {"weight": weight, "weight_scale": scales}, scheme)
     values = compressor.decompress(stored, scheme)["weight"].float()
+    if "nvfp4" in form:  # which that rounds to 16 bits
+        codes = unpack_fp4_from_uint8(stored["weight_packed"], rows, columns, torch.float32)
+        values = dequantize(
+            codes, stored["weight_scale"].float(), args=args, global_scale=stored["weight_global_scale"]
+        )
     if form == "modelopt-nvfp4":
         stored["weight"] = stored.pop("weight_packed")
         stored["weight_scale_2"] = 1 / stored.pop("weight_global_scale").reshape(())
@@ -71,19 +80,28 @@ def quantize_folder(source: Path, target: Path, form_of: Callable[[str], str | N
             return quantized.setdefault(name, weight)
         stored, values = quantize(weight, form)
         quantized.update({name.removesuffix("weight") + leaf: each.contiguous() for leaf, each in stored.items()})
-        return values.to(weight.dtype)
+        return values.contiguous()
+
+    def add_stack(name: str, stack: torch.Tensor) -> torch.Tensor:
+        """Quantizers give each expert tensors of its own."""
+        parent, leaf = _STACK.findall(name)[0]
+        if not form_of(f"{parent}.experts.0.up_proj.weight"):
+            return quantized.setdefault(name, stack)
+        is_transposed = parent.endswith(".feed_forward")  # Llama 4's
+        parts = ("down",) if leaf in ("output_linear", "experts.down_proj") else ("gate", "up")
+        matrices = (stack.mT if is_transposed else stack).unflatten(1, (len(parts), -1))
+        values = torch.empty(matrices.shape)
+        for expert, own in enumerate(matrices):
+            for part, matrix, target in zip(parts, own, values[expert], strict=True):
+                copy = matrix.clone(memory_format=torch.contiguous_format)
+                target.copy_(add(f"{parent}.experts.{expert}.{part}_proj.weight", copy))
+        return values.flatten(1, 2).mT.contiguous() if is_transposed else values.flatten(1, 2)
 
     for file in source.glob("*.safetensors"):
         for name, weight in load_file(file).items():
-            parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-            if not (parts := {"input_linear": ("gate", "up"), "output_linear": ("down",)}.get(leaf)):
-                dequantized[name] = add(name, weight)
-                continue
-            matrices = weight.unflatten(1, (len(parts), -1)).clone()  # granite's, which are quantized one by one
-            for expert, own in enumerate(matrices):
-                for part, matrix in zip(parts, own, strict=True):
-                    matrix.copy_(add(f"{parent}.experts.{expert}.{part}_proj.weight", matrix.clone()))
-            dequantized[name] = matrices.flatten(1, 2)
+            dequantized[name] = (
+                add_stack(name, weight) if weight.ndim == 3 and _STACK.match(name) else add(name, weight)
+            )
     for name, tensors in (("quantized", quantized), ("dequantized", dequantized)):
         shutil.copytree(source, target / name, ignore=shutil.ignore_patterns("*.safetensors*"))
         save_file(tensors, target / name / "model.safetensors", {"format": "pt"})

@@ -26,7 +26,9 @@ UNUSED_SCALES = (
     "q_scale",
     "k_scale",
     "v_scale",
+    "kv_scale",
 )
+_BIASES = ("bias", "e_score_correction_bias", "expert_bias")  # a layer's or a router's, which vLLM loads
 _SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale")
 
 
@@ -91,7 +93,7 @@ def find_matrices(tensors: dict[str, Stored], recipe: Recipe) -> tuple[dict[str,
     for module, own in modules.items():
         codes = own.get("weight_packed") or own.get("weight")
         if codes and (codes.dtype not in FLOATS or "weight_packed" in own):
-            used |= {tensor.name for leaf, tensor in own.items() if leaf != "bias"}
+            used |= {tensor.name for leaf, tensor in own.items() if leaf not in _BIASES}
             matrices[f"{module}.weight"] = _Module(module, codes, own).matrix(recipe)
         elif stray := next((own[leaf] for leaf in _SCALES if leaf in own), None):
             raise StrataError(f"{stray.path}: tensor {quote(stray.name)} scales no quantized weight. {DOWNLOAD_AGAIN}")
@@ -111,7 +113,7 @@ class _Module:
             raise lacking_format(codes)
         matrix = self._fp4() if codes.dtype == "U8" else self._fp8(recipe.tile)
         for leaf, tensor in self._left.items():
-            if leaf not in (*UNUSED_SCALES, "bias"):
+            if leaf not in (*UNUSED_SCALES, *_BIASES):
                 raise StrataError(
                     f"{tensor.path} has a tensor that Strata has no place for: {quote(tensor.name)}. Ignoring it could "
                     f"change the answers. {USE_ANOTHER}"
@@ -160,7 +162,7 @@ class _Module:
         if columns % block_weights:
             raise StrataError(
                 f"{self._codes.path}: tensor {quote(self._codes.name)} comes in runs of {columns} weights, and Strata "
-                f"needs a multiple of {block_weights}. Use the model's BF16 safetensors, or a GGUF quant of it."
+                f"needs a multiple of {block_weights}. Use the model's BF16 safetensors."
             )
 
 

@@ -35,6 +35,9 @@ class GraniteMoe(GgufFamily):
             * (read_size(config, "mamba_d_state", 256) + read_size(config, "mamba_d_conv", 4))
         }
 
+    def needs_floats(self, matrix: str, config: Config) -> bool:
+        return ".mamba." in matrix
+
     def read_config(self, keys: Metadata, common: Config, tensors: Collection[str]) -> Config:
         if keys.integer("expert_shared_feed_forward_length", 0, least=0):
             raise StrataError(

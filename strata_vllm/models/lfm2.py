@@ -14,5 +14,8 @@ class Lfm2(Family):
         state_bytes = 2 * config["hidden_size"] * read_size(config, "conv_L_cache", 3)
         return {"state_bytes": state_bytes} if layer_type(config, layer) == "conv" else {}
 
+    def needs_floats(self, matrix: str, config: Config) -> bool:
+        return ".conv." in matrix or super().needs_floats(matrix, config)
+
 
 FAMILY = Lfm2()

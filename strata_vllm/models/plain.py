@@ -19,8 +19,6 @@ class Plain(Family):
         "HunYuanMoEV1ForCausalLM",
         "HYV3ForCausalLM",
         "Kolibri1ForCausalLM",
-        "Llama4ForCausalLM",
-        "Llama4ForConditionalGeneration",
         "MellumForCausalLM",
         "MiniCPM5MoEForCausalLM",
         "MiniMaxM2ForCausalLM",

@@ -19,6 +19,7 @@ from strata_vllm.models.common.safetensors_model import open_safetensors
 from tests.fuzz.headers import NUMBERS, TEXTS
 from tests.support import quantized
 from tests.support.planning import alone
+from tests.support.tiny_classes import write_quantized_tiny
 from tests.support.tiny_gpt_oss import tiny_gpt_oss
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
@@ -40,7 +41,9 @@ SIZES = [0, 1, 2, 4, 8, 16, 32, 48, 64, 128, 130]
 @functools.cache
 def _models():
     with tempfile.TemporaryDirectory() as scratch:
+        write_quantized_tiny("MiniMaxM2ForCausalLM", Path(scratch, "c"), "block-fp8")
         folders = (
+            Path(scratch, "c", "quantized"),
             quantized.write_quantized(tiny_model("qwen3moe").folder, Path(scratch, "a"), quantized.EVERY_FORM),
             quantized.write_as_nvidias(tiny_drafted("qwen4exp").folder, Path(scratch, "b")),
             tiny_gpt_oss("mxfp4"),

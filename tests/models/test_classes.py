@@ -5,13 +5,17 @@ import json
 import pytest
 
 from benchmarks.accuracy import class_list
+from strata_placement.catalog import shoppers_rig
+from strata_placement.errors import PlanError
+from strata_placement.options import PlanOptions
+from strata_placement.planner import make_plan
 from strata_vllm.errors import StrataError
 from strata_vllm.launch.finding.locate import open_checkpoint
 from strata_vllm.models.common.classes import TRY_ANYWAY, is_listed, verdict_on
 from strata_vllm.models.common.family import GgufFamily, families
 from strata_vllm.models.common.overriding import with_overrides
 from strata_vllm.models.common.safetensors_model import read_config
-from tests.support.tiny_classes import TINY
+from tests.support.tiny_classes import TINY, write_tiny
 from tests.support.tiny_models import tiny_model
 
 
@@ -32,6 +36,14 @@ def test_a_served_class_has_a_tiny_model():
     assert all(verdict_on(name).family for name in TINY)
 
 
+def test_a_family_is_planned_with_prompt_graphs_if_vllm_cuts_all_its_classes():
+    from vllm.config.vllm import _QWEN3_5_ARCHITECTURES, DEFAULT_BREAKABLE_CUDAGRAPH_ARCHITECTURES
+
+    cut = DEFAULT_BREAKABLE_CUDAGRAPH_ARCHITECTURES | _QWEN3_5_ARCHITECTURES
+    for family in families():
+        assert family.has_prompt_graphs == cut.issuperset(family.classes or family.refusals), family
+
+
 @pytest.mark.parametrize(
     ("name", "fields", "sizes"),
     [
@@ -47,6 +59,13 @@ def test_a_served_class_has_a_tiny_model():
 )
 def test_the_plan_is_told_of_a_layers_own_cache(name, fields, sizes):
     assert verdict_on(name).family.cache_sizes({"hidden_size": 128} | fields, 0) == sizes
+
+
+def test_gemma_is_refused_on_a_card_whose_shared_memory_is_too_small_for_its_heads(tmp_path):
+    write_tiny("Gemma4ForCausalLM", tmp_path)
+
+    with pytest.raises(PlanError, match=r"Turing card .* One RTX 30 card or newer"):
+        make_plan(open_checkpoint(str(tmp_path)).spec, shoppers_rig(["2080ti"], 32 << 30), PlanOptions())
 
 
 def config_of(tmp_path, name, **changes):
@@ -73,7 +92,7 @@ def test_a_refused_class_is_named_before_its_format_and_its_files(tmp_path):
         (
             "MixtralForCausalLM",
             {"quantization_config": {"quant_method": "awq"}},
-            "the model's BF16 or FP16 safetensors",
+            "the model's BF16, FP8 or NVFP4 safetensors\\.",
         ),
     ],
 )

@@ -18,10 +18,12 @@ from tests.gguf.editing import editable
 from tests.models.test_local import edit_config, refusal
 from tests.support import quantized
 from tests.support.blocks import quantize
+from tests.support.tiny_classes import write_quantized_tiny
 from tests.support.tiny_models import tiny_drafted, tiny_model
 
 NV, FP8, PACKED, MX = (f"model.layers.{layer}.mlp.experts.5.up_proj." for layer in range(4))
 TABLE = "model.language_model.layers.1.ple.ple_embedding.ngram_embedding."
+MINIMAX = "model.layers.1.block_sparse_moe.experts.5."
 MATRIX = 64 * 128
 
 
@@ -162,10 +164,49 @@ def test_a_recipe_that_cannot_be_followed_is_named(config, cause, every_form, tm
     assert cause in refusal(folder)
 
 
-def test_another_family_is_refused(every_form, tmp_path):
-    edit_config(folder := edited(every_form, tmp_path, {}), architectures=["MixtralForCausalLM"])
+@pytest.fixture(scope="module")
+def minimax(tmp_path_factory):
+    """Its experts have Mixtral's names, and Strata knows no field of its config for their width."""
+    write_quantized_tiny("MiniMaxM2ForCausalLM", folder := tmp_path_factory.mktemp("q"), "block-fp8")
+    return folder / "quantized"
 
-    assert "Use the model's BF16 or FP16 safetensors" in refusal(folder)
+
+def test_experts_with_mixtrals_names_are_sized_and_ordered(minimax):
+    checkpoint = open_checkpoint(str(minimax))
+
+    fp8, floats = 192 * 128 * (2 * 132 + 144) // 128, 3 * 192 * 128 * 2
+    assert [layer.experts.num_bytes // 16 for layer in checkpoint.spec.layers] == [fp8, fp8, floats, fp8]
+    gate_up_down = [matrices[5].name for matrices in checkpoint.quantized.experts[False, 1]]
+    assert gate_up_down == [f"{MINIMAX}{part}.weight" for part in ("w1", "w3", "w2")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"w2.weight_scale_inv": None}, "lacks its scales"),
+        ({"w2.weight": None, "w2.weight_scale_inv": None}, "lacks the tensor"),
+        ({"w2.weight": lambda codes: codes[:, :160]}, "has the weights of a (128, 160) matrix"),
+    ],
+)
+def test_a_bad_expert_of_a_class_with_no_gguf_is_named(changes, cause, minimax, tmp_path):
+    message = refusal(edited(minimax, tmp_path, {MINIMAX + leaf: change for leaf, change in changes.items()}))
+
+    assert cause in message and f"'{MINIMAX}w2.weight'" in message and "GGUF" not in message
+
+
+def test_a_second_block_with_a_layers_number_does_not_replace_its_experts(minimax, tmp_path):
+    tensors = load_file(minimax / "model.safetensors")
+    own = {name: each for name, each in tensors.items() if "layers.1.block_sparse_moe.experts." in name}
+    copies = {name.replace("model.", "model.next."): lambda _, each=each: each.clone() for name, each in own.items()}
+
+    assert "a format that Strata lacks" in refusal(edited(minimax, tmp_path, copies))
+
+
+def test_a_router_keeps_its_bias_when_it_is_quantized(tmp_path):
+    write_quantized_tiny("Glm4MoeForCausalLM", tmp_path, "block-fp8")
+    model, router = open_checkpoint(str(tmp_path / "quantized")).quantized, "model.layers.1.mlp.gate."
+
+    assert router + "weight" in model.withheld and router + "e_score_correction_bias" not in model.withheld
 
 
 def nvfp4_gguf():

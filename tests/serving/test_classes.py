@@ -4,7 +4,7 @@ from statistics import median
 
 import pytest
 
-from tests.support.tiny_classes import TINY, compare, in_a_fork
+from tests.support.tiny_classes import TINY, compare, compare_quantized, in_a_fork
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("classes")]
 
@@ -13,6 +13,13 @@ IN_16_BITS = [
     "AfmoeForCausalLM", "DeepseekV3ForCausalLM", "Gemma4ForCausalLM", "GraniteMoeHybridForCausalLM",
     "Lfm2MoeForCausalLM", "Llama4ForCausalLM", "PhiMoEForCausalLM", "Qwen2MoeForCausalLM",
 ]  # fmt: skip
+QUANTIZED_IN_16_BITS = {
+    "DeepseekV3ForCausalLM": "block-fp8",
+    "Gemma4ForConditionalGeneration": "modelopt-nvfp4",
+    "Llama4ForCausalLM": "compressed-fp8",
+    "MiniMaxM2ForCausalLM": "compressed-nvfp4",
+    "Qwen3NextForCausalLM": "compressed-mxfp4",
+}
 
 
 @pytest.mark.parametrize(
@@ -33,6 +40,25 @@ def test_logprobs_are_transformers_in_float32(name, transposes, device, tmp_path
 def test_logprobs_are_near_transformers_in_bfloat16(name, tmp_path):
     """Rounding changes a few tokens' routes, so most places are compared, and not all."""
     differences, without_experts = in_a_fork(compare, name, tmp_path, "bfloat16")
+
+    print(f"{name}: median logprob difference {median(differences):.3f}, {median(without_experts):.3f} with no experts")
+    assert median(differences) < median(without_experts) / 8
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_block_fp8_gives_transformers_logprobs_and_is_held_as_planned(name, device, tmp_path):
+    if device.type == "cuda":
+        pytest.skip("a card takes only 16 bits")
+
+    differences, without_experts, miscounted = in_a_fork(compare_quantized, name, tmp_path, "block-fp8")
+
+    assert max(differences) < (0.03 if "Llama4" in name else 1e-3) and median(without_experts) > 0.1
+    assert miscounted == []
+
+
+@pytest.mark.parametrize(("name", "form"), QUANTIZED_IN_16_BITS.items())
+def test_quantized_logprobs_are_near_transformers_in_bfloat16(name, form, tmp_path):
+    differences, without_experts, _ = in_a_fork(compare_quantized, name, tmp_path, form, "bfloat16")
 
     print(f"{name}: median logprob difference {median(differences):.3f}, {median(without_experts):.3f} with no experts")
     assert median(differences) < median(without_experts) / 8

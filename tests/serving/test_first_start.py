@@ -11,6 +11,7 @@ import pytest
 from benchmarks.harness.server import ROOT, vllm_command
 from tests.support.nodes import free_port
 from tests.support.stand_in_machine import WORKER, run_on, stand_in_environment, start_on
+from tests.support.tiny_classes import write_quantized_tiny
 from tests.support.tiny_models import tiny_model
 
 TESTED = {"attention": "TRITON_ATTN", "delta_net": "triton", "compiled": []}
@@ -69,6 +70,26 @@ def test_other_cards_get_the_tested_back_ends(cards, architecture, flags, capabi
     graphs = UNCUT if architecture == "qwen3moe" else IN_PIECES
     assert start.choices == {"capability": capability, "dtype": dtype, **TESTED, **graphs}
     assert not start.has_started_cuda
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cards", "name", "attention"),
+    [
+        ("86:12", "DeepseekV3ForCausalLM", ["TRITON_MLA"]),
+        ("120:16", "Glm4MoeLiteForCausalLM", ["TRITON_MLA"]),
+        ("120:16", "Gemma4ForConditionalGeneration", ["TRITON_ATTN"]),
+        ("89:24", "Qwen3NextForCausalLM", ["GDN_ATTN", "TRITON_ATTN"]),
+        ("75:11", "GraniteMoeHybridForCausalLM", ["MAMBA2_ATTN", "TRITON_ATTN"]),
+        ("86:12", "OlmoeForCausalLM", ["TRITON_ATTN"]),
+    ],
+)
+def test_a_class_is_built_for_a_gaming_card_with_nothing_that_needs_nvcc(cards, name, attention, tmp_path):
+    write_quantized_tiny(name, tmp_path, "block-fp8")
+
+    start = start_on(cards, tmp_path / "quantized", tmp_path, worker="tests.support.building_worker.BuildingWorker")
+
+    assert start.choices == {"attention": attention, "compiled": []}
 
 
 @pytest.mark.slow

@@ -5,8 +5,9 @@ import pytest
 from benchmarks.harness.metrics import metric, wait_until
 from strata_vllm.models.common.gguf_model import open_gguf
 from tests.serving.test_stages import stage_flags
-from tests.support import llama_cpp, quantized
+from tests.support import llama_cpp, quantized, tiny_models
 from tests.support.serving import check_answers, serving
+from tests.support.tiny_classes import write_quantized_tiny
 from tests.support.tiny_models import converter_job, tiny_drafted, tiny_model
 
 FROM_DISK = "--strata-ram", "900KiB", "--strata-cpu-threads", "1"
@@ -38,6 +39,20 @@ def test_each_stage_loads_its_own_layers(tmp_path):
 
     with serving(model, tmp_path, *stage_flags("2")) as (_, endpoint):
         check_answers(endpoint, quantized.references(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["DeepseekV3ForCausalLM", "MiniMaxM2ForCausalLM", "Qwen3NextForCausalLM"])
+def test_classes_that_are_published_in_fp8_with_an_mtp_block_run_in_stages_from_disk(name, device, tmp_path):
+    if device.type == "cuda":
+        pytest.skip("in 16 bits, these models' routes change with the rounding")
+    cases = tiny_models._reference(write_quantized_tiny(name, tmp_path, "block-fp8", left="lm_head"), (12, 40))
+    model = quantized.add_unused_draft(tmp_path / "quantized", "mtp.layers.0" if "Qwen" in name else "model.layers.4")
+    flags = *stage_flags("2"), "--dtype", "float32", "--strata-ram", "3MiB" if "MiniMax" in name else "1MiB"
+
+    with serving(model, tmp_path, *flags) as (server, endpoint):
+        assert check_answers(endpoint, cases) < 1e-3
+        has_read_from_disk(server)
 
 
 @pytest.mark.gpu

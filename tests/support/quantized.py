@@ -64,6 +64,15 @@ def write_as_nvidias(source, folder):
     return model
 
 
+def add_unused_draft(model, block):
+    """A copy of the last layer, with the fields by which configs tell of it."""
+    tensors, config = load_file(model / "model.safetensors"), json.loads((model / "config.json").read_text())
+    copy = {name.replace("model.layers.3", block): each.clone() for name, each in tensors.items()}
+    save_file({name: each.clone() for name, each in (copy | tensors).items()}, model / "model.safetensors")
+    (model / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1, "num_mtp_modules": 1}))
+    return model
+
+
 def references(folder, lengths=(12, 40)):
     from transformers import AutoModelForCausalLM
 

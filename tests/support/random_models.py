@@ -23,11 +23,12 @@ def small_config(model_type, **fields):
     return kind(**{key: value for key, value in SMALL.items() if key in kind.__dataclass_fields__} | fields)
 
 
-def write_random(model, folder):
-    """As BF16 safetensors, with a tokenizer."""
+def write_random(model, folder, factors=()):
+    """As BF16 safetensors, with a tokenizer. `factors` are pairs of a name's end and a factor for its values."""
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             tensor.copy_(_values(name, tensor, torch.Generator().manual_seed(zlib.crc32(name.encode()))))
+            tensor.mul_(next((factor for end, factor in factors if name.endswith(end)), 1))
     model.bfloat16().save_pretrained(folder)
     tiny_models._tokenizer("").save_pretrained(folder)
 
@@ -46,7 +47,7 @@ def _values(name, initial, generator):
         return uniform(-0.5, 0.5)
     if initial.ndim < 2:
         return initial + uniform(-0.4, 0.4)  # norms start at 0 or at 1, as their formulas require
-    if "conv" in name:
+    if "conv" in name and initial.ndim > 2:
         return uniform(-0.8, 0.8)
     return torch.randn(initial.shape, generator=generator) / initial.shape[-1] ** 0.5
 

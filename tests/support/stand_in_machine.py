@@ -24,9 +24,9 @@ class Start:
         return json.loads(self.log.split(MARK)[1].splitlines()[0])
 
 
-def start_on(cards, model, folder, *flags, env=None):
+def start_on(cards, model, folder, *flags, env=None, worker=WORKER):
     command = [Path(sys.executable).with_name("vllm"), "serve", model, "--plugin", "strata", *flags]
-    command += ["--host", "127.0.0.1", "--port", "0", "--strata-state-dir", folder / "state", "--worker-cls", WORKER]
+    command += ["--host", "127.0.0.1", "--port", "0", "--strata-state-dir", folder / "state", "--worker-cls", worker]
     return run_on(cards, folder, command, env)
 
 

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from types import MappingProxyType
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.accuracy.quantizing import config_of, quantize_folder
 from tests.support import random_models
 from tests.support.random_models import small_config
 
@@ -70,7 +72,7 @@ TINY = {
     "FlexOlmoForCausalLM": Tiny("flex_olmo"),
     "Gemma4ForCausalLM": Tiny("gemma4_text", GEMMA),
     "Gemma4ForConditionalGeneration": Tiny("gemma4_text", GEMMA, "gemma4", TOWER),
-    "Glm4MoeForCausalLM": Tiny("glm4_moe"),
+    "Glm4MoeForCausalLM": Tiny("glm4_moe", dict(head_dim=64)),
     "Glm4MoeLiteForCausalLM": Tiny("glm4_moe_lite", LATENT | BIASED | dict(first_k_dense_replace=1)),
     "Glm4vMoeForConditionalGeneration": Tiny(
         "glm4v_moe_text", dict(head_dim=64, use_qk_norm=False, rope_parameters=HALF), "glm4v_moe", QWEN_TOWER
@@ -95,7 +97,7 @@ TINY = {
     "OlmoeForCausalLM": Tiny("olmoe"),
     "Param2MoEForCausalLM": Tiny("param2moe"),
     "PhiMoEForCausalLM": Tiny("phimoe", dict(attention_bias=True, lm_head_bias=True)),
-    "Qwen2MoeForCausalLM": Tiny("qwen2_moe"),
+    "Qwen2MoeForCausalLM": Tiny("qwen2_moe", dict(num_experts_per_tok=6)),
     "Qwen3MoeForCausalLM": Tiny("qwen3_moe"),
     "Qwen3NextForCausalLM": Tiny("qwen3_next", DELTA_NET),
     "Qwen3VLMoeForConditionalGeneration": Tiny(
@@ -119,19 +121,18 @@ def in_a_fork(function, *args):
         return pool.submit(function, *args).result()
 
 
-def write_tiny(name, folder, transposes):
-    """Returns the model, in float32."""
-    from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+def write_tiny(name, folder, transposes=False):
+    from transformers import CONFIG_MAPPING
 
-    tiny = TINY[name]
-    config, loader = small_config(tiny.model_type, **tiny.fields), AutoModelForCausalLM
+    tiny, file = TINY[name], folder / "config.json"
+    config = small_config(tiny.model_type, **tiny.fields)
     if tiny.wrapper:
         config = CONFIG_MAPPING[tiny.wrapper](text_config=config.to_dict(), **tiny.towers)
-        loader = AutoModelForImageTextToText
-    random_models.write_random(loader.from_config(config), folder)
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    model, file = loader.from_pretrained(folder, **options), folder / "config.json"
+    # Gemma does not scale its attention. Without small keys, rounding alone moves its logprobs by 0.2.
+    factors = [("k_norm.weight", 1 / 8)] * ("Gemma" in name)
+    random_models.write_random(_loader(name).from_config(config), folder, factors)
     file.write_text(json.dumps(json.loads(file.read_text()) | {"architectures": [name]}))
+    model = _reference(name, folder)
     if transposes:
         tensors = load_file(folder / "model.safetensors")
         stacks = {key: each.mT.contiguous() for key, each in tensors.items() if ".experts." in key}
@@ -139,20 +140,77 @@ def write_tiny(name, folder, transposes):
     return model
 
 
+def write_quantized_tiny(name, folder, form, left=r"layers\.2\..*experts\.\d"):
+    """More than publishers quantize: every matrix of the text model that has whole blocks and is not `left`."""
+    write_tiny(name, folder / "floats")
+    shapes = {key: each.shape for key, each in load_file(folder / "floats" / "model.safetensors").items()}
+
+    def form_of(key):
+        has_blocks = key not in shapes or shapes[key][1] % (64 if "nvfp4" in form else 32) == 0
+        return form if has_blocks and not re.search(f"vis|multi_modal|{left}", key) else None
+
+    quantize_folder(folder / "floats", folder, form_of, config_of(form))
+    return _reference(name, folder / "dequantized")
+
+
 def compare(name, folder, dtype, transposes=False):
     """How far the engine's logprobs are from the model's at each place, and from those of one with no experts."""
-    from vllm import LLM, SamplingParams
+    _log_to(folder)
+    model = write_tiny(name, folder / "model", transposes)
+    return _differences(_start(name, folder / "model", dtype), model)
 
+
+def compare_quantized(name, folder, form, dtype="float32"):
+    """As `compare`. Then what the plan counts as packed but the engine expands, if that runs in this process."""
+    _log_to(folder)
+    model = write_quantized_tiny(name, folder, form)
+    engine = _start(name, folder / "quantized", dtype)
+    miscounted = [] if torch.cuda.is_available() else engine.apply_model(_miscounted)[0]
+    return *_differences(engine, model), miscounted
+
+
+def _miscounted(model):
+    from strata_vllm.layers.linear import PackedLinearMethod
+    from strata_vllm.layers.routed_experts import TieredExpertsMethod
+
+    methods = [getattr(module, "quant_method", None) for module in model.modules()]
+    packed = {name for method in methods if isinstance(method, PackedLinearMethod) for name in method.sources}
+    checkpoint = next(method._weights.checkpoint for method in methods if isinstance(method, TieredExpertsMethod))
+    return [name for name, weight in checkpoint.quantized.dense.items() if weight.is_packed and name not in packed]
+
+
+def _loader(name):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if TINY[name].wrapper else AutoModelForCausalLM
+
+
+def _reference(name, folder):
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    return _loader(name).from_pretrained(folder, **options)
+
+
+def _log_to(folder):
     with (folder / "log").open("w") as log:
         os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
-    model, prompt = write_tiny(name, folder / "model", transposes), random_models.prompt_of(45)
-    settings = {"state_dir": str(folder / "state")}
-    engine = LLM(
-        str(folder / "model"), dtype=dtype, max_model_len=128, max_num_seqs=2, max_num_batched_tokens=32,
+
+
+def _start(name, model, dtype):
+    from vllm import LLM
+
+    settings = {"state_dir": str(model.parent / "state")}
+    return LLM(
+        str(model), dtype=dtype, max_model_len=128, max_num_seqs=2, max_num_batched_tokens=32,
         block_size=TINY[name].fields.get("attention_chunk_size"),
         additional_config={"strata": settings | ({} if os.environ.get("TRITON_INTERPRET") else {"gpus": "0:4GiB"})},
     )  # fmt: skip
-    of_prompt = None if dtype == "float32" else 3  # in 16 bits, only many places show an error among the roundings
+
+
+def _differences(engine, model):
+    from vllm import SamplingParams
+
+    prompt, is_exact = random_models.prompt_of(45), engine.model_config.dtype == torch.float32
+    of_prompt = None if is_exact else 3  # in 16 bits, only many places show an error among the roundings
     sampling = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=3, prompt_logprobs=of_prompt)
     (result,) = engine.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
     if torch.cuda.is_available():

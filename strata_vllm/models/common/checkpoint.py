@@ -103,7 +103,7 @@ class Checkpoint:
     @cached_property
     def has_stacked_rows(self) -> bool:
         """Whether vLLM is given a layer's experts as one tensor. Strata reads those that it sees to be transposed."""
-        return not self.quantized and any(name.endswith(".experts.down_proj") for name in self.sizes)
+        return any(name.endswith(".experts.down_proj") for name in self.sizes)
 
     @property
     def expert_files(self) -> set[Path]:

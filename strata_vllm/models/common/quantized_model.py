@@ -17,14 +17,15 @@ from strata_vllm.formats.quoting import quote
 from strata_vllm.formats.safetensors import EXPERT, FLOATS, LAYER, USE_ANOTHER
 from strata_vllm.formats.scaling import Scaling, Stored
 from strata_vllm.formats.stacked_experts import take_stacked, transposed_blocks
-from strata_vllm.models.common.family import Family, GgufFamily, gguf_families
+from strata_vllm.models.common.family import Family
 from strata_vllm.models.common.summing import Sizes
 
 Experts = tuple[tuple[FileTensor, ...], ...]  # a layer's: gate, up and down, each by expert
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_EXPERT_MATRIX = re.compile(r"(.*\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
-_PACKABLE = re.compile(r"(?:_proj(?:_[a-z]+)?|^lm_head)\.weight$")  # vLLM holds the rest, such as routers, as floats
+_USUAL_NAMES, _MIXTRALS_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+_EXPERT_MATRIX = re.compile(rf"(.*\.experts)\.\d+\.({'|'.join(_USUAL_NAMES + _MIXTRALS_NAMES)})\.weight")
+# vLLM holds the rest as floats, such as routers. Latent attention multiplies by halves of kv_b_proj, as floats too.
+_PACKABLE = re.compile(r"(?:(?<!kv_b)_proj(?:_[a-z]+|_with_mqa)?|^lm_head)\.weight$")
 _TABLE = re.compile(r"(.*\.ngram_embedding)\.(?:shard_(\d{1,9})\.)?weight")
 _TOWER = re.compile(r"(?:^|\.)visual\.")
 
@@ -70,26 +71,24 @@ def read_quantized(
         for name, each in tensors.items()
         if each.dtype not in (*FLOATS, "I64") and (name.endswith(("weight", "weight_packed")) or EXPERT.search(name))
     ]
+    rest = dict(tensors)
+    transposed = _take_transposed(folder, rest, config)
+    apart = tensors.keys() - rest.keys()
     if not (coded or recipe):
-        return _read_transposed(folder, tensors, config)
-    if not isinstance(family, GgufFamily):
-        known = ", ".join(sorted(each.model_types[0] for each in gguf_families().values()))
-        raise StrataError(
-            f"{folder} is quantized, and Strata reads quantized safetensors only of {known}. "
-            "Use the model's BF16 or FP16 safetensors."
-        )
+        return QuantizedModel({}, {}, transposed, frozenset(apart), ()) if transposed else None
     table = _fp8_table(tensors)
-    apart = {name for name in tensors if name.rpartition(".")[2] in UNUSED_SCALES or _TOWER.search(name)}
+    apart |= {name for name in tensors if name.rpartition(".")[2] in UNUSED_SCALES or _TOWER.search(name)}
     apart |= {each.name for shard in table for each in (shard, shard.scaling and shard.scaling.factor) if each}
     rest = {name: each for name, each in tensors.items() if name not in apart}
     matrices, used = find_matrices(rest, recipe or Recipe())
     if stray := next((each for each in coded if each.name in rest and each.name not in used), None):
         raise lacking_format(stray)
-    experts = _take_experts(folder, matrices, rest, config, config.get(family.width_key))
+    experts = transposed | _take_experts(folder, matrices, rest, config, config.get(family.width_key))
 
     def weight(name: str, matrix: FileTensor) -> Weight:
         is_tied = name.endswith("lm_head.weight") and config.get("tie_word_embeddings", False)
-        return Weight(matrix.shape, (matrix,), bool(_PACKABLE.search(plain_name(name))) and not is_tied)
+        is_packable = _PACKABLE.search(plain := plain_name(name)) and not family.needs_floats(plain, config)
+        return Weight(matrix.shape, (matrix,), bool(is_packable) and not is_tied)
 
     quantized = {name: weight(name, matrix) for name, matrix in matrices.items()}
     floats = {
@@ -118,13 +117,18 @@ def _read_interleaved(folder: Path, tensors: dict[str, Stored], config: Config, 
     return QuantizedModel({}, {}, experts, frozenset(tensors.keys() - rest.keys()), ())
 
 
-def _read_transposed(folder: Path, tensors: dict[str, Stored], config: Config) -> QuantizedModel | None:
-    geometry, rest, experts = read_geometry(config, folder), dict(tensors), dict[tuple[bool, int], Experts]()
+def _take_transposed(folder: Path, tensors: dict[str, Stored], config: Config) -> dict[tuple[bool, int], Experts]:
+    """They are removed from `tensors`."""
+    geometry, experts = read_geometry(config, folder), dict[tuple[bool, int], Experts]()
     for block, width in transposed_blocks(tensors, geometry.hidden_size).items():
-        if match := LAYER.search(block):
-            shape, key = (geometry.num_experts, width, geometry.hidden_size), (block.startswith("mtp."), int(match[1]))
-            experts[key] = take_stacked(folder, rest, block, shape, is_interleaved=False)
-    return QuantizedModel({}, {}, experts, frozenset(tensors.keys() - rest.keys()), ()) if experts else None
+        if LAYER.search(block):
+            shape = geometry.num_experts, width, geometry.hidden_size
+            experts[_layer_of(block)] = take_stacked(folder, tensors, block, shape, is_interleaved=False)
+    return experts
+
+
+def _layer_of(block: str) -> tuple[bool, int]:
+    return plain_name(block).startswith("mtp."), int(LAYER.findall(block)[0])
 
 
 def _is_other_layout(name: str, tensor: Stored) -> bool:
@@ -160,15 +164,14 @@ def _fp8_table(tensors: dict[str, Stored]) -> tuple[FileTensor, ...]:
 def _take_experts(
     folder: Path, matrices: dict[str, FileTensor], tensors: dict[str, Stored], config: Config, width: object
 ) -> dict[tuple[bool, int], Experts]:
-    """They are removed from `matrices`."""
+    """They are removed from `matrices`. With no `width` from the config, a layer's first matrix gives it."""
     blocks, geometry = defaultdict[str, dict[str, FileTensor]](dict), read_geometry(config, folder)
     for name in [name for name in matrices if EXPERT.search(name)]:
         if not ((match := _EXPERT_MATRIX.fullmatch(name)) and LAYER.search(name)):
             raise lacking_format(tensors[matrices[name].name])
         blocks[match[1]][name] = matrices.pop(name)
 
-    def take(block: str, projection: str) -> tuple[FileTensor, ...]:
-        shape = (geometry.hidden_size, width) if projection == "down_proj" else (width, geometry.hidden_size)
+    def take(block: str, projection: str, shape: tuple[object, object]) -> tuple[FileTensor, ...]:
         taken: list[FileTensor] = []
         for name in (f"{block}.{expert}.{projection}.weight" for expert in range(geometry.num_experts)):
             if not (matrix := blocks[block].pop(name, None)) and name not in tensors:
@@ -183,10 +186,16 @@ def _take_experts(
             taken.append(matrix)
         return tuple(taken)
 
-    experts = {}
+    experts = dict[tuple[bool, int], Experts]()
     for block, left in blocks.items():
-        key = block.startswith("mtp."), int(LAYER.findall(block)[0])
-        experts[key] = tuple(take(block, projection) for projection in _PROJECTIONS)
+        key, (name, first) = _layer_of(block), next(iter(left.items()))
+        if key in experts:
+            raise lacking_format(tensors[first.name])
+        names = _MIXTRALS_NAMES if name.split(".")[-2] in _MIXTRALS_NAMES else _USUAL_NAMES
+        hidden = geometry.hidden_size
+        own_width = width or math.prod(first.shape) // hidden
+        shapes = (own_width, hidden), (own_width, hidden), (hidden, own_width)
+        experts[key] = tuple(take(block, *each) for each in zip(names, shapes, strict=True))
         if left:
             raise StrataError(
                 f"{folder} has {quote(min(left))}, an expert more than config.json gives. {DOWNLOAD_AGAIN}"
