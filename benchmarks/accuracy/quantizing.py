@@ -70,7 +70,20 @@ def quantize(weight: torch.Tensor, form: str) -> tuple[Tensors, torch.Tensor]:
     return stored, values
 
 
-def quantize_folder(source: Path, target: Path, form_of: Callable[[str], str | None], config: dict[str, Any]) -> None:
+def quantize_stack(name: str, stack: torch.Tensor, form: str) -> tuple[Tensors, torch.Tensor]:
+    """As `quantize`, for all of a layer's experts in FP8. ModelOpt gives them one scale."""
+    if form == "modelopt-fp8":
+        stored, values = quantize(stack.flatten(0, 1), form)
+        scales = {f"{name}_weight_scale": stored["weight_scale"].reshape(()), f"{name}_input_scale": torch.tensor(0.01)}
+        return {name: stored["weight"].view(stack.shape)} | scales, values.view(stack.shape)
+    experts, matrices = zip(*(quantize(matrix, form) for matrix in stack), strict=True)
+    codes, tiles = (torch.stack([each[leaf] for each in experts]) for leaf in ("weight", "weight_scale_inv"))
+    return {name: codes, f"{name}_scale_inv": tiles}, torch.stack(matrices)
+
+
+def quantize_folder(
+    source: Path, target: Path, form_of: Callable[[str], str | None], config: dict[str, Any], keeps_stacks: bool = False
+) -> None:
     """Writes `target`/quantized, and `target`/dequantized for transformers. `form_of` is asked for each matrix."""
     quantized, dequantized = Tensors(), Tensors()
 
@@ -83,10 +96,14 @@ def quantize_folder(source: Path, target: Path, form_of: Callable[[str], str | N
         return values.contiguous()
 
     def add_stack(name: str, stack: torch.Tensor) -> torch.Tensor:
-        """Quantizers give each expert tensors of its own."""
+        """Most quantizers give each expert tensors of its own."""
         parent, leaf = _STACK.findall(name)[0]
-        if not form_of(f"{parent}.experts.0.up_proj.weight"):
+        if not (form := form_of(f"{parent}.experts.0.up_proj.weight")):
             return quantized.setdefault(name, stack)
+        if keeps_stacks:
+            stored, values = quantize_stack(name, stack, form)
+            quantized.update(stored)
+            return values
         is_transposed = parent.endswith(".feed_forward")  # Llama 4's
         parts = ("down",) if leaf in ("output_linear", "experts.down_proj") else ("gate", "up")
         matrices = (stack.mT if is_transposed else stack).unflatten(1, (len(parts), -1))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from strata_kernels.quants.types import FP8, MXFP4, NVFP4
+from strata_kernels.quants.types import FP8, MXFP4, NVFP4, QuantType
 from strata_vllm.errors import StrataError
 from strata_vllm.formats.gguf.header import DOWNLOAD_AGAIN, FileTensor
 from strata_vllm.formats.hf_config import Config
@@ -125,7 +125,7 @@ class _Module:
         shape, is_compressed = (codes.shape[0], 2 * codes.shape[1]), codes.name.endswith("_packed")
         is_mx = is_compressed and scales is not None and scales.dtype in ("U8", "F8_E8M0")
         qtype = MXFP4 if is_mx else NVFP4
-        self._require_whole_blocks(shape[1], qtype.block_weights)
+        _require_whole_blocks(codes, shape[1], qtype.block_weights)
         if is_mx:
             scaling = Scaling(scales=self._take("weight_scale", ("U8", "F8_E8M0"), (shape[0], shape[1] // 32)))
         else:
@@ -143,27 +143,37 @@ class _Module:
             tiles |= dict.fromkeys([(rows, 1), (rows,)], (1, columns))
         tiles |= dict.fromkeys([(), (1,)], (rows, columns))
         scales = self._take(leaf, FLOATS, *tiles)
-        tile = tiles[scales.shape]
-        sharing = columns if tile[1] >= columns else math.gcd(columns, tile[1])
-        self._require_whole_blocks(sharing, FP8[-1].block_weights)
-        qtype = next(qtype for qtype in FP8 if sharing % qtype.block_weights == 0)
-        return FileTensor(codes.name, codes.path, codes.offset, codes.shape, qtype, Scaling(scales=scales, tile=tile))
+        scaling = Scaling(scales=scales, tile=tiles[scales.shape])
+        qtype = fp8_type(codes, columns, scaling.tile)
+        return FileTensor(codes.name, codes.path, codes.offset, codes.shape, qtype, scaling)
 
     def _take(self, leaf: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> Stored:
         if not (tensor := self._left.pop(leaf, None)):
-            raise StrataError(
-                f"{self._codes.path}: tensor {quote(self._codes.name)} is {self._codes.dtype}, but the model lacks its "
-                f"scales, {quote(f'{self._name}.{leaf}')}. {DOWNLOAD_AGAIN}"
-            )
+            raise lacking_scales(self._codes, f"{self._name}.{leaf}")
         require_scales(tensor, dtypes, *shapes)
         return tensor
 
-    def _require_whole_blocks(self, columns: int, block_weights: int) -> None:
-        if columns % block_weights:
-            raise StrataError(
-                f"{self._codes.path}: tensor {quote(self._codes.name)} comes in runs of {columns} weights, and Strata "
-                f"needs a multiple of {block_weights}. Use the model's BF16 safetensors."
-            )
+
+def fp8_type(codes: Stored, columns: int, tile: tuple[int, int]) -> QuantType:
+    """The one with the longest blocks that each lie within a tile."""
+    sharing = columns if tile[1] >= columns else math.gcd(columns, tile[1])
+    _require_whole_blocks(codes, sharing, FP8[-1].block_weights)
+    return next(qtype for qtype in FP8 if sharing % qtype.block_weights == 0)
+
+
+def _require_whole_blocks(codes: Stored, columns: int, block_weights: int) -> None:
+    if columns % block_weights:
+        raise StrataError(
+            f"{codes.path}: tensor {quote(codes.name)} comes in runs of {columns} weights, and Strata needs a multiple "
+            f"of {block_weights}. Use the model's BF16 safetensors."
+        )
+
+
+def lacking_scales(codes: Stored, name: str) -> StrataError:
+    return StrataError(
+        f"{codes.path}: tensor {quote(codes.name)} is {codes.dtype}, but the model lacks its scales, {quote(name)}. "
+        f"{DOWNLOAD_AGAIN}"
+    )
 
 
 def require_scales(tensor: Stored, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> None:

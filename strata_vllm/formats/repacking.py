@@ -61,7 +61,7 @@ def describe(tensor: FileTensor, fds: Descriptors, factor: float | None = None) 
         matrix.scales_fd, matrix.scales_offset, matrix.scales_bytes = fds[scales.path], scales.offset, scales.num_bytes
         matrix.scale_dtype, (matrix.tile_rows, matrix.tile_columns) = SCALE_DTYPES.get(scales.dtype, 0), scaling.tile
     if scaling.is_transposed:
-        matrix.packing = PACKINGS["TRANSPOSED"]
+        matrix.packing = PACKINGS["TRANSPOSED_FP8" if qtype.is_fp8 else "TRANSPOSED"]
     if scaling.part != "WHOLE":
         matrix.part, matrix.num_bytes = PARTS[scaling.part], 2 * matrix.num_bytes
     if biases := scaling.biases:

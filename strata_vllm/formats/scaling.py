@@ -39,5 +39,5 @@ class Scaling(NamedTuple):
     scales: Stored | None = None  # with these, the matrix's own tensor has only codes
     tile: tuple[int, int] = (1, 1)  # the rows and columns that share one of them
     biases: Stored | None = None  # of an expert's matrix, one for each row
-    is_transposed: bool = False  # floats, column after column
+    is_transposed: bool = False  # floats, or FP8 and its scales, column after column
     part: str = "WHOLE"  # which rows of its tensor, its scales and its biases are its own, as native.h names them

@@ -75,7 +75,7 @@ class TieredExpertsMethod(FusedMoEMethodBase):
         if checkpoint.quantized and (stored := checkpoint.quantized.experts.get((is_draft, max(number, 0)))):
             self._adopt(HostExperts.repacked(stored, self._activation))
             return  # the loader calls `load_repacked`
-        if hidden_size != intermediate_size_per_partition and checkpoint.has_stacked_rows:
+        if checkpoint.has_stacked_rows:
             layer.is_fused_checkpoint_transposed = False  # some classes expect that even of what transformers saves
         qtype = FLOAT_TYPES[params_dtype]
         shape = ExpertShape(

@@ -42,7 +42,9 @@ SIZES = [0, 1, 2, 4, 8, 16, 32, 48, 64, 128, 130]
 def _models():
     with tempfile.TemporaryDirectory() as scratch:
         write_quantized_tiny("MiniMaxM2ForCausalLM", Path(scratch, "c"), "block-fp8")
+        write_quantized_tiny("Qwen3VLMoeForConditionalGeneration", Path(scratch, "d"), "block-fp8", "transposed")
         folders = (
+            Path(scratch, "d", "quantized"),
             Path(scratch, "c", "quantized"),
             quantized.write_quantized(tiny_model("qwen3moe").folder, Path(scratch, "a"), quantized.EVERY_FORM),
             quantized.write_as_nvidias(tiny_drafted("qwen4exp").folder, Path(scratch, "b")),

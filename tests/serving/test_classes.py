@@ -4,6 +4,7 @@ from statistics import median
 
 import pytest
 
+from strata_vllm.formats.safetensors import read_tensors
 from tests.support.tiny_classes import TINY, compare, compare_quantized, in_a_fork
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("classes")]
@@ -54,6 +55,27 @@ def test_block_fp8_gives_transformers_logprobs_and_is_held_as_planned(name, devi
 
     assert max(differences) < (0.03 if "Llama4" in name else 1e-3) and median(without_experts) > 0.1
     assert miscounted == []
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "stacks"),
+    [
+        ("Qwen3VLMoeForConditionalGeneration", "block-fp8", "transposed"),
+        ("Qwen3VLMoeForConditionalGeneration", "block-fp8", "as saved"),
+        ("Gemma4ForCausalLM", "block-fp8", "as saved"),
+        ("Llama4ForCausalLM", "modelopt-fp8", "as saved"),
+    ],
+)
+def test_fp8_experts_in_one_tensor_give_transformers_logprobs(name, form, stacks, device, tmp_path):
+    if device.type == "cuda":
+        pytest.skip("a card takes only 16 bits")
+
+    differences, without_experts, _ = in_a_fork(compare_quantized, name, tmp_path, form, "float32", stacks)
+
+    has_transposed_floats = stacks == "transposed" or "Llama4" in name
+    assert max(differences) < (0.03 if has_transposed_floats else 1e-3) and median(without_experts) > 0.1
+    stored = read_tensors(tmp_path / "quantized" / "model.safetensors").values()
+    assert any(each.name.endswith("experts.down_proj") and each.dtype == "F8_E4M3" for each in stored)
 
 
 @pytest.mark.parametrize(("name", "form"), QUANTIZED_IN_16_BITS.items())

@@ -134,14 +134,22 @@ def write_tiny(name, folder, transposes=False):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"architectures": [name]}))
     model = _reference(name, folder)
     if transposes:
-        tensors = load_file(folder / "model.safetensors")
-        stacks = {key: each.mT.contiguous() for key, each in tensors.items() if ".experts." in key}
-        save_file({key: each.clone() for key, each in (tensors | stacks).items()}, folder / "model.safetensors")
+        _transpose_experts(folder)
     return model
 
 
-def write_quantized_tiny(name, folder, form, left=r"layers\.2\..*experts\.\d"):
-    """More than publishers quantize: every matrix of the text model that has whole blocks and is not `left`."""
+def _transpose_experts(folder):
+    tensors = load_file(folder / "model.safetensors")
+    stacks = {key: each.mT.contiguous() for key, each in tensors.items() if ".experts." in key and each.ndim == 3}
+    assert stacks
+    save_file({key: each.clone() for key, each in (tensors | stacks).items()}, folder / "model.safetensors")
+
+
+def write_quantized_tiny(name, folder, form, stacks=None, left=r"layers\.2\..*experts\.\d"):
+    """More than publishers quantize: every matrix of the text model that has whole blocks and is not `left`.
+
+    With `stacks`, experts stay in one tensor: "as saved" by transformers, or "transposed" from that.
+    """
     write_tiny(name, folder / "floats")
     shapes = {key: each.shape for key, each in load_file(folder / "floats" / "model.safetensors").items()}
 
@@ -149,7 +157,9 @@ def write_quantized_tiny(name, folder, form, left=r"layers\.2\..*experts\.\d"):
         has_blocks = key not in shapes or shapes[key][1] % (64 if "nvfp4" in form else 32) == 0
         return form if has_blocks and not re.search(f"vis|multi_modal|{left}", key) else None
 
-    quantize_folder(folder / "floats", folder, form_of, config_of(form))
+    quantize_folder(folder / "floats", folder, form_of, config_of(form), keeps_stacks=bool(stacks))
+    if stacks == "transposed":
+        _transpose_experts(folder / "quantized")
     return _reference(name, folder / "dequantized")
 
 
@@ -160,10 +170,10 @@ def compare(name, folder, dtype, transposes=False):
     return _differences(_start(name, folder / "model", dtype), model)
 
 
-def compare_quantized(name, folder, form, dtype="float32"):
+def compare_quantized(name, folder, form, dtype="float32", stacks=None):
     """As `compare`. Then what the plan counts as packed but the engine expands, if that runs in this process."""
     _log_to(folder)
-    model = write_quantized_tiny(name, folder, form)
+    model = write_quantized_tiny(name, folder, form, stacks)
     engine = _start(name, folder / "quantized", dtype)
     miscounted = [] if torch.cuda.is_available() else engine.apply_model(_miscounted)[0]
     return *_differences(engine, model), miscounted

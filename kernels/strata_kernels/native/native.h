@@ -55,8 +55,8 @@ int team_home(const struct team *team, int thread, int num_items);
 int team_run(struct team *team, int num_items, int least, int most, task_fn task, void *context);
 
 // stored_matrices.c
-enum packing { IN_BLOCKS = 0, NVFP4_APART = 1, MXFP4_APART = 2, FP8_APART = 3, TRANSPOSED = 4 };
-// A file may hold gate and up as one matrix, and so their scales and their biases. Only transposed ones come in halves.
+enum packing { IN_BLOCKS = 0, NVFP4_APART = 1, MXFP4_APART = 2, FP8_APART = 3, TRANSPOSED = 4, TRANSPOSED_FP8 = 5 };
+// A file may hold gate and up as one matrix, and so their scales and their biases. Halves are of FP8, or transposed.
 enum part { WHOLE = 0, EVEN_ROWS = 1, ODD_ROWS = 2, FIRST_HALF = 3, SECOND_HALF = 4 };
 enum { FACTOR_BYTES = 128 };  // after an expert's blocks: the float that multiplies the whole matrix, and padding
 struct stored_matrix {

@@ -68,20 +68,41 @@ static float scale_at(const uint8_t *scales, int64_t index, int dtype) {
     return widen_half(half, dtype);
 }
 
-static void pack_fp8(const struct stored_matrix *matrix, const uint8_t *codes, const uint8_t *scales, char *out) {
+static int64_t stored_rows(const struct stored_matrix *matrix) {
+    return matrix->part == WHOLE ? matrix->num_rows : 2 * matrix->num_rows;
+}
+
+static void pack_fp8(const struct stored_matrix *matrix, const uint8_t *codes, const uint8_t *scales, int first,
+                     char *out) {
     int64_t size = matrix->block_weights, across = howmany(matrix->num_columns, matrix->tile_columns);
-    for (int64_t row = 0; row < matrix->num_rows; row++) {
-        int64_t first = row / matrix->tile_rows * across;
+    codes += first * matrix->num_columns;
+    for (int64_t row = first; row < first + matrix->num_rows; row++) {
+        int64_t first_tile = row / matrix->tile_rows * across;
         for (int64_t column = 0; column < matrix->num_columns; column += size, codes += size, out += size + 4) {
-            float scale = scale_at(scales, first + column / matrix->tile_columns, matrix->scale_dtype);
+            float scale = scale_at(scales, first_tile + column / matrix->tile_columns, matrix->scale_dtype);
             memcpy(out, codes, size), memcpy(out + size, &scale, 4);
+        }
+    }
+}
+
+// Its scales are transposed too.
+static void pack_transposed_fp8(const struct stored_matrix *matrix, const uint8_t *codes, const uint8_t *scales,
+                                int first, char *out) {
+    int64_t size = matrix->block_weights, per_row = matrix->num_columns / size, all_rows = stored_rows(matrix);
+    for (int64_t block = 0; block < per_row; block++, codes += size * all_rows) {
+        int64_t first_tile = block * size / matrix->tile_columns * howmany(all_rows, matrix->tile_rows);
+        for (int64_t row = first; row < first + matrix->num_rows; row++) {
+            char *own = out + ((row - first) * per_row + block) * (size + 4);
+            for (int64_t column = 0; column < size; column++) own[column] = codes[column * all_rows + row];
+            float scale = scale_at(scales, first_tile + row / matrix->tile_rows, matrix->scale_dtype);
+            memcpy(own + size, &scale, 4);
         }
     }
 }
 
 // The file has [columns][the rows of gate and up, or of the whole].
 static inline void transpose(const struct stored_matrix *matrix, const uint8_t *items, int size, int step, char *out) {
-    int64_t rows = matrix->num_rows, columns = matrix->num_columns, all_rows = matrix->part == WHOLE ? rows : 2 * rows;
+    int64_t rows = matrix->num_rows, columns = matrix->num_columns, all_rows = stored_rows(matrix);
     for (int64_t first = 0; first < columns; first += 32)
         for (int64_t row = 0; row < rows; row++)
             for (int64_t column = first; column < MIN(first + 32, columns); column++)
@@ -96,7 +117,8 @@ static void pack(const struct stored_matrix *matrix, const uint8_t *codes, const
         for (int64_t row = 0, at = first * per_row; row < matrix->num_rows; row++, at += step * per_row)
             pack_mxfp4(codes + 16 * at, scales + at, per_row, out + 17 * row * per_row);
     else if (matrix->packing == NVFP4_APART) pack_nvfp4(codes, scales, matrix->num_rows * per_row, out);
-    else if (matrix->packing == FP8_APART) pack_fp8(matrix, codes, scales, out);
+    else if (matrix->packing == FP8_APART) pack_fp8(matrix, codes, scales, first, out);
+    else if (matrix->packing == TRANSPOSED_FP8) pack_transposed_fp8(matrix, codes, scales, first, out);
     else if (matrix->packing == IN_BLOCKS) memcpy(out, codes, matrix->num_bytes);
     else if (matrix->block_bytes == 2) transpose(matrix, codes + 2 * first, 2, step, out);
     else transpose(matrix, codes + 4 * first, 4, step, out);

@@ -102,7 +102,7 @@ class Checkpoint:
 
     @cached_property
     def has_stacked_rows(self) -> bool:
-        """Whether vLLM is given a layer's experts as one tensor. Strata reads those that it sees to be transposed."""
+        """Whether vLLM is given a layer's experts as one tensor. Strata reads those that are transposed, or FP8."""
         return any(name.endswith(".experts.down_proj") for name in self.sizes)
 
     @property

@@ -16,7 +16,7 @@ from strata_vllm.formats.quantized import UNUSED_SCALES, Recipe, find_matrices, 
 from strata_vllm.formats.quoting import quote
 from strata_vllm.formats.safetensors import EXPERT, FLOATS, LAYER, USE_ANOTHER
 from strata_vllm.formats.scaling import Scaling, Stored
-from strata_vllm.formats.stacked_experts import take_stacked, transposed_blocks
+from strata_vllm.formats.stacked_experts import Stack, find_stacks, take_stacked
 from strata_vllm.models.common.family import Family
 from strata_vllm.models.common.summing import Sizes
 
@@ -72,10 +72,10 @@ def read_quantized(
         if each.dtype not in (*FLOATS, "I64") and (name.endswith(("weight", "weight_packed")) or EXPERT.search(name))
     ]
     rest = dict(tensors)
-    transposed = _take_transposed(folder, rest, config)
+    stacked = _take_stacks(folder, rest, config, recipe or Recipe())
     apart = tensors.keys() - rest.keys()
     if not (coded or recipe):
-        return QuantizedModel({}, {}, transposed, frozenset(apart), ()) if transposed else None
+        return QuantizedModel({}, {}, stacked, frozenset(apart), ()) if stacked else None
     table = _fp8_table(tensors)
     apart |= {name for name in tensors if name.rpartition(".")[2] in UNUSED_SCALES or _TOWER.search(name)}
     apart |= {each.name for shard in table for each in (shard, shard.scaling and shard.scaling.factor) if each}
@@ -83,7 +83,7 @@ def read_quantized(
     matrices, used = find_matrices(rest, recipe or Recipe())
     if stray := next((each for each in coded if each.name in rest and each.name not in used), None):
         raise lacking_format(stray)
-    experts = transposed | _take_experts(folder, matrices, rest, config, config.get(family.width_key))
+    experts = stacked | _take_experts(folder, matrices, rest, config, config.get(family.width_key))
 
     def weight(name: str, matrix: FileTensor) -> Weight:
         is_tied = name.endswith("lm_head.weight") and config.get("tie_word_embeddings", False)
@@ -107,23 +107,24 @@ def _read_interleaved(folder: Path, tensors: dict[str, Stored], config: Config, 
         raise StrataError(f"{folder}: config.json gives {quote(width)} for the experts' width. {DOWNLOAD_AGAIN}")
     if other := next((each for name, each in rest.items() if _is_other_layout(name, each)), None):
         raise lacking_format(other)
-    shape = geometry.num_experts, width, geometry.hidden_size
-    experts: dict[tuple[bool, int], Experts] = {
-        (False, layer): take_stacked(folder, rest, f"model.layers.{layer}.mlp.experts", shape, is_interleaved=True)
-        for layer in geometry.expert_layers
-    }
+    experts = dict[tuple[bool, int], Experts]()
+    for layer in geometry.expert_layers:
+        stack = Stack(f"model.layers.{layer}.mlp.experts", width, is_interleaved=True)
+        experts[False, layer] = take_stacked(folder, rest, stack, geometry.num_experts, geometry.hidden_size)
     if stray := next((each for name, each in rest.items() if EXPERT.search(name)), None):
         raise lacking_format(stray)
     return QuantizedModel({}, {}, experts, frozenset(tensors.keys() - rest.keys()), ())
 
 
-def _take_transposed(folder: Path, tensors: dict[str, Stored], config: Config) -> dict[tuple[bool, int], Experts]:
+def _take_stacks(
+    folder: Path, tensors: dict[str, Stored], config: Config, recipe: Recipe
+) -> dict[tuple[bool, int], Experts]:
     """They are removed from `tensors`."""
     geometry, experts = read_geometry(config, folder), dict[tuple[bool, int], Experts]()
-    for block, width in transposed_blocks(tensors, geometry.hidden_size).items():
-        if LAYER.search(block):
-            shape = geometry.num_experts, width, geometry.hidden_size
-            experts[_layer_of(block)] = take_stacked(folder, tensors, block, shape, is_interleaved=False)
+    for stack in [each for each in find_stacks(tensors, geometry.hidden_size) if LAYER.search(each.block)]:
+        if (key := _layer_of(stack.block)) in experts:
+            raise lacking_format(tensors[f"{stack.block}.down_proj"])
+        experts[key] = take_stacked(folder, tensors, stack, geometry.num_experts, geometry.hidden_size, recipe.tile)
     return experts
 
 
