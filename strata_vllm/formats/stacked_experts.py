@@ -29,7 +29,7 @@ class Stack(NamedTuple):
     block: str  # what their names begin with
     width: int
     is_transposed: bool = True
-    is_interleaved: bool = False  # as gpt-oss's, which have biases, and may be MXFP4 in rows
+    is_interleaved: bool = False  # such experts have biases, and may be MXFP4 in rows
 
 
 def find_stacks(tensors: dict[str, Stored], hidden: int) -> Iterator[Stack]:
