@@ -202,6 +202,15 @@ def test_a_second_block_with_a_layers_number_does_not_replace_its_experts(minima
     assert "a format that Strata lacks" in refusal(edited(minimax, tmp_path, copies))
 
 
+def test_a_stack_is_refused_where_its_layer_has_experts_already(minimax, tmp_path):
+    block, stack = "model.next.layers.1.mlp.experts.", {}
+    for name, shape in (("gate_up_proj", (16, 384, 128)), ("down_proj", (16, 128, 192))):
+        stack[block + name] = lambda _, shape=shape: torch.zeros(shape, dtype=torch.float8_e4m3fn)
+        stack[f"{block}{name}_weight_scale"] = lambda _: torch.ones(())
+
+    assert "a format that Strata lacks" in refusal(edited(minimax, tmp_path, stack))
+
+
 def test_a_router_keeps_its_bias_when_it_is_quantized(tmp_path):
     write_quantized_tiny("Glm4MoeForCausalLM", tmp_path, "block-fp8")
     model, router = open_checkpoint(str(tmp_path / "quantized")).quantized, "model.layers.1.mlp.gate."

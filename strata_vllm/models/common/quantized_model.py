@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def read_quantized(
     stacked = _take_stacks(folder, rest, config, recipe or Recipe())
     apart = tensors.keys() - rest.keys()
     if not (coded or recipe):
-        return QuantizedModel({}, {}, stacked, frozenset(apart), ()) if stacked else None
+        return QuantizedModel({}, {}, _by_layer(stacked, tensors), frozenset(apart), ()) if stacked else None
     table = _fp8_table(tensors)
     apart |= {name for name in tensors if name.rpartition(".")[2] in UNUSED_SCALES or _TOWER.search(name)}
     apart |= {each.name for shard in table for each in (shard, shard.scaling and shard.scaling.factor) if each}
@@ -83,7 +84,7 @@ def read_quantized(
     matrices, used = find_matrices(rest, recipe or Recipe())
     if stray := next((each for each in coded if each.name in rest and each.name not in used), None):
         raise lacking_format(stray)
-    experts = stacked | _take_experts(folder, matrices, rest, config, config.get(family.width_key))
+    experts = _by_layer(stacked + _take_experts(folder, matrices, rest, config, config.get(family.width_key)), tensors)
 
     def weight(name: str, matrix: FileTensor) -> Weight:
         is_tied = name.endswith("lm_head.weight") and config.get("tie_word_embeddings", False)
@@ -116,20 +117,24 @@ def _read_interleaved(folder: Path, tensors: dict[str, Stored], config: Config, 
     return QuantizedModel({}, {}, experts, frozenset(tensors.keys() - rest.keys()), ())
 
 
-def _take_stacks(
-    folder: Path, tensors: dict[str, Stored], config: Config, recipe: Recipe
-) -> dict[tuple[bool, int], Experts]:
+def _take_stacks(folder: Path, tensors: dict[str, Stored], config: Config, recipe: Recipe) -> list[Experts]:
     """They are removed from `tensors`."""
-    geometry, experts = read_geometry(config, folder), dict[tuple[bool, int], Experts]()
-    for stack in [each for each in find_stacks(tensors, geometry.hidden_size) if LAYER.search(each.block)]:
-        if (key := _layer_of(stack.block)) in experts:
-            raise lacking_format(tensors[f"{stack.block}.down_proj"])
-        experts[key] = take_stacked(folder, tensors, stack, geometry.num_experts, geometry.hidden_size, recipe.tile)
+    geometry = read_geometry(config, folder)
+    stacks = [each for each in find_stacks(tensors, geometry.hidden_size) if LAYER.search(each.block)]
+    return [
+        take_stacked(folder, tensors, each, geometry.num_experts, geometry.hidden_size, recipe.tile) for each in stacks
+    ]
+
+
+def _by_layer(blocks: Iterable[Experts], tensors: dict[str, Stored]) -> dict[tuple[bool, int], Experts]:
+    experts = dict[tuple[bool, int], Experts]()
+    for block in blocks:
+        name = block[0][0].name
+        key = plain_name(name).startswith("mtp."), int(LAYER.findall(name)[0])
+        if key in experts:
+            raise lacking_format(tensors[name])
+        experts[key] = block
     return experts
-
-
-def _layer_of(block: str) -> tuple[bool, int]:
-    return plain_name(block).startswith("mtp."), int(LAYER.findall(block)[0])
 
 
 def _is_other_layout(name: str, tensor: Stored) -> bool:
@@ -164,7 +169,7 @@ def _fp8_table(tensors: dict[str, Stored]) -> tuple[FileTensor, ...]:
 
 def _take_experts(
     folder: Path, matrices: dict[str, FileTensor], tensors: dict[str, Stored], config: Config, width: object
-) -> dict[tuple[bool, int], Experts]:
+) -> list[Experts]:
     """They are removed from `matrices`. With no `width` from the config, a layer's first matrix gives it."""
     blocks, geometry = defaultdict[str, dict[str, FileTensor]](dict), read_geometry(config, folder)
     for name in [name for name in matrices if EXPERT.search(name)]:
@@ -187,16 +192,13 @@ def _take_experts(
             taken.append(matrix)
         return tuple(taken)
 
-    experts = dict[tuple[bool, int], Experts]()
+    experts, hidden = list[Experts](), geometry.hidden_size
     for block, left in blocks.items():
-        key, (name, first) = _layer_of(block), next(iter(left.items()))
-        if key in experts:
-            raise lacking_format(tensors[first.name])
+        name, first = next(iter(left.items()))
         names = _MIXTRALS_NAMES if name.split(".")[-2] in _MIXTRALS_NAMES else _USUAL_NAMES
-        hidden = geometry.hidden_size
         own_width = width or math.prod(first.shape) // hidden
         shapes = (own_width, hidden), (own_width, hidden), (hidden, own_width)
-        experts[key] = tuple(take(block, *each) for each in zip(names, shapes, strict=True))
+        experts.append(tuple(take(block, *each) for each in zip(names, shapes, strict=True)))
         if left:
             raise StrataError(
                 f"{folder} has {quote(min(left))}, an expert more than config.json gives. {DOWNLOAD_AGAIN}"
