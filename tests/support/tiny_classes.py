@@ -121,7 +121,7 @@ def in_a_fork(function, *args):
         return pool.submit(function, *args).result()
 
 
-def write_tiny(name, folder, transposes=False):
+def write_tiny(name, folder):
     from transformers import CONFIG_MAPPING
 
     tiny, file = TINY[name], folder / "config.json"
@@ -132,10 +132,6 @@ def write_tiny(name, folder, transposes=False):
     factors = [("k_norm.weight", 1 / 8)] * ("Gemma" in name)
     random_models.write_random(_loader(name).from_config(config), folder, factors)
     file.write_text(json.dumps(json.loads(file.read_text()) | {"architectures": [name]}))
-    model = _reference(name, folder)
-    if transposes:
-        _transpose_experts(folder)
-    return model
 
 
 def _transpose_experts(folder):
@@ -166,7 +162,10 @@ def write_quantized_tiny(name, folder, form, stacks=None, left=r"layers\.2\..*ex
 def compare(name, folder, dtype, transposes=False):
     """How far the engine's logprobs are from the model's at each place, and from those of one with no experts."""
     _log_to(folder)
-    model = write_tiny(name, folder / "model", transposes)
+    write_tiny(name, folder / "model")
+    model = _reference(name, folder / "model")
+    if transposes:
+        _transpose_experts(folder / "model")
     return _differences(_start(name, folder / "model", dtype), model)
 
 
