@@ -26,9 +26,8 @@ def choose_backends(args: Any, has_latent_attention: bool = False) -> None:
     if "gdn_prefill_backend" not in args.additional_config:
         args.gdn_prefill_backend = args.gdn_prefill_backend or "triton"
     is_usual_kv = args.kv_cache_dtype.startswith(_TRITON_KV_TYPES)
-    # For latent attention, vLLM's own choice on gaming cards is Triton's, with FlashAttention for prompts.
-    if is_usual_kv and not (has_latent_attention or _has_chosen_attention(args)):
-        args.attention_backend = AttentionBackendEnum.TRITON_ATTN
+    if is_usual_kv and not _has_chosen_attention(args):
+        args.attention_backend = AttentionBackendEnum["TRITON_MLA" if has_latent_attention else "TRITON_ATTN"]
 
     needs_compilers = any(name in _chosen_names(args) for name in ("flashinfer", "cutedsl", "b12x"))
     if needs_compilers or os.environ[_SAMPLER] != "0" or not is_usual_kv:

@@ -7,7 +7,6 @@ import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from strata_placement.estimates import CONTEXT_BYTES
 from strata_vllm.layers.completeness import require_loaded
 from strata_vllm.layers.file_views import find_mapping
 from strata_vllm.layers.gguf_loader import with_packed_table
@@ -25,9 +24,9 @@ class SafetensorsLoader(DefaultModelLoader):
 
             ngram_shards.apply(self._locate)
         if self._weights.checkpoint.spec.has_latent_attention:
-            from strata_patches import latent_workspace
+            from strata_vllm.layers.latent_prompts import prepare_latent_attention
 
-            latent_workspace.apply(CONTEXT_BYTES)
+            prepare_latent_attention(vllm_config)
         with with_packed_table(self._weights):
             return super().create_model(vllm_config, model_config, prefix)
 

@@ -78,8 +78,8 @@ def test_int8_kernels_compile_and_two_programs_fit_an_sm(capability, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [86, 120])
-def test_attention_over_pools_compiles_and_fits(capability):
-    kernels = compile_for(capability, ["POOLED"])
+def test_attention_over_pools_and_latents_compiles_and_fits(capability):
+    kernels = compile_for(capability, ["ATTENTION"])
 
     assert kernels and all(kernel["shared"] <= SHARED_KIB[capability] * 1024 for kernel in kernels)
     with_sines = ("_rotate", "_pool")  # CUDA's reduces a large angle in local memory

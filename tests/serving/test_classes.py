@@ -9,7 +9,7 @@ from tests.support.tiny_classes import TINY, compare, compare_quantized, in_a_fo
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("classes")]
 
-# One for each kind of attention, loader and activation.
+# One for each kind of attention, loader and activation. A card runs all the others too.
 IN_16_BITS = [
     "AfmoeForCausalLM", "DeepseekV3ForCausalLM", "Gemma4ForCausalLM", "GraniteMoeHybridForCausalLM",
     "Lfm2MoeForCausalLM", "Llama4ForCausalLM", "PhiMoEForCausalLM", "Qwen2MoeForCausalLM",
@@ -37,7 +37,9 @@ def test_logprobs_are_transformers_in_float32(name, transposes, device, tmp_path
     assert max(differences) < (0.03 if stays_in_16_bits else 1e-3) and median(without_experts) > 0.1
 
 
-@pytest.mark.parametrize("name", IN_16_BITS)
+@pytest.mark.parametrize(
+    "name", [name if name in IN_16_BITS else pytest.param(name, marks=pytest.mark.gpu) for name in TINY]
+)
 def test_logprobs_are_near_transformers_in_bfloat16(name, tmp_path):
     """Rounding changes a few tokens' routes, so most places are compared, and not all."""
     differences, without_experts = in_a_fork(compare, name, tmp_path, "bfloat16")

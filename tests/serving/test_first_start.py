@@ -76,8 +76,8 @@ def test_other_cards_get_the_tested_back_ends(cards, architecture, flags, capabi
 @pytest.mark.parametrize(
     ("cards", "name", "attention"),
     [
-        ("86:12", "DeepseekV3ForCausalLM", ["TRITON_MLA"]),
-        ("120:16", "Glm4MoeLiteForCausalLM", ["TRITON_MLA"]),
+        ("86:12", "DeepseekV3ForCausalLM", ["STRATA", "TRITON_MLA"]),
+        ("120:16", "Glm4MoeLiteForCausalLM", ["STRATA", "TRITON_MLA"]),
         ("120:16", "Gemma4ForConditionalGeneration", ["TRITON_ATTN"]),
         ("89:24", "Qwen3NextForCausalLM", ["GDN_ATTN", "TRITON_ATTN"]),
         ("75:11", "GraniteMoeHybridForCausalLM", ["MAMBA2_ATTN", "TRITON_ATTN"]),

@@ -56,7 +56,8 @@ def _without_cuda():
 
 def _choices(model):
     layers = [each for each in model.modules() if hasattr(each, "get_attn_backend")]
+    prompts = [each.prefill_backend for each in layers if getattr(each, "prefill_backend", None)]
     return {
-        "attention": sorted({each.get_attn_backend().get_name() for each in layers}),
+        "attention": sorted({each.get_name() for each in [*(layer.get_attn_backend() for layer in layers), *prompts]}),
         "compiled": [name for name in ("flashinfer", "cutlass", "tilelang", "deep_gemm") if sys.modules.get(name)],
     }

@@ -33,6 +33,7 @@ from strata_kernels.host.row_requests import RowRequests
 from strata_kernels.int8 import dense as int8_dense
 from strata_kernels.int8.experts import Int8Pass
 from strata_kernels.kv.cells import CellCache
+from strata_kernels.kv.expanded import Requests, attend_expanded
 from strata_kernels.matmul import dense
 from strata_kernels.matmul.hyper_connection import Projections, mix_streams
 from strata_kernels.pooled import pages, streams
@@ -219,6 +220,14 @@ def launch_pooled_kernels():
     streams.write_and_read(residual, None, streams.Mixer(floats[:4], floats, floats, 1e-6, 1e-6), None)
 
 
+def launch_latent_prompts():
+    """At the sizes of DeepSeek-V3 and GLM-4.7-Flash."""
+    starts = torch.empty(2, dtype=torch.int32)
+    for widths in ((192, 128), (256, 256)):
+        keys, values = (torch.empty(4, 20, width, dtype=torch.bfloat16) for width in widths)
+        attend_expanded(keys, keys, values, Requests(starts, starts, 4), 0.07, is_causal=True)
+
+
 def is_thread_by_thread(kernel):
     """Whether tensor-core instructions of our own get element i from thread i, as they are written for."""
     code = kernel.asm["ttgir"]
@@ -250,8 +259,9 @@ def main():
         for label in sys.argv[2:]:
             launch_rescaled_kernels(quant_types.BY_NAME[label])
         return
-    if sys.argv[2:] == ["POOLED"]:
+    if sys.argv[2:] == ["ATTENTION"]:
         launch_pooled_kernels()
+        launch_latent_prompts()
         return
     if sys.argv[2:] == ["BIASED"]:  # gpt-oss's
         shape = ExpertShape(2880, 2880, *[quant_types.MXFP4] * 3, False, True, Activation(0, 7.0, 1.702, 1.0))
