@@ -28,7 +28,7 @@ def on_gpu(*values):
         pytest.param("qwen35moe", "quantized", "link", marks=pytest.mark.slow),  # test_drafting has it too
         ("qwen3moe", "quantized", "disk"),
         ("granitemoe", "quantized", "cpu"),
-        pytest.param("glm4moe", "quantized", "cpu", marks=pytest.mark.slow),  # a simulated card has it too
+        ("glm4moe", "quantized", "cpu"),
         pytest.param("glm4moe", "folder", "link", marks=pytest.mark.slow),
         on_gpu("qwen4exp", "quantized", "cpu"),
         on_gpu("qwen4exp", "folder", "link"),

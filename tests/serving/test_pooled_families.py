@@ -38,9 +38,9 @@ def check_next_turn(endpoint, case, num_said):
 @pytest.mark.parametrize(
     ("architecture", "form", "num_stages"),
     [
-        slow("flint", "quantized", 1),
+        ("flint", "quantized", 1),
         slow("flint", "folder", 2),
-        slow("glm5-next", "quantized", 1),
+        ("glm5-next", "quantized", 1),
         slow("glm5-next", "folder", 2),
         ("deepseek4", "quantized", 1),
         slow("deepseek4", "quantized", 2),

@@ -68,7 +68,6 @@ def test_a_card_serves_every_form_through_its_lanes(source, flags, device, tmp_p
     check(model, tmp_path, device, *flags, after=has_used_the_lane)
 
 
-@pytest.mark.slow
 def test_nvidias_flash_next_with_its_draft_and_table(device, tmp_path):
     model = quantized.write_as_nvidias(tiny_drafted("qwen4exp").folder, tmp_path)
 
@@ -103,8 +102,7 @@ def test_each_family_with_its_dense_layers_quantized(architecture, form, device,
     check(model, tmp_path, device, lengths=(12,))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [(), FROM_DISK], ids=["ram", "disk"])
+@pytest.mark.parametrize("flags", [(), pytest.param(FROM_DISK, marks=pytest.mark.slow)], ids=["ram", "disk"])
 def test_nvfp4_through_llama_cpps_converter(flags, device, tmp_path):
     model = quantized.write_in_one_form(tiny_model("qwen35moe").folder, tmp_path, "modelopt-nvfp4")
     llama_cpp.convert([converter_job("qwen35moe", model, tmp_path / "nvfp4.gguf")])

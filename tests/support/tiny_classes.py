@@ -218,19 +218,22 @@ def _start(name, model, dtype):
 def _differences(engine, model):
     from vllm import SamplingParams
 
-    prompt, is_exact = random_models.prompt_of(45), engine.model_config.dtype == torch.float32
-    of_prompt = None if is_exact else 3  # in 16 bits, only many places show an error among the roundings
+    # In 16 bits, only many places show an error among the roundings, and one changed route can spoil a whole prompt.
+    lengths, of_prompt = ((45,), None) if engine.model_config.dtype == torch.float32 else ((45, 47, 48), 3)
     sampling = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=3, prompt_logprobs=of_prompt)
-    (result,) = engine.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+    prompts = [{"prompt_token_ids": random_models.prompt_of(length)} for length in lengths]
+    results = engine.generate(prompts, sampling, use_tqdm=False)
     if torch.cuda.is_available():
         engine.llm_engine.engine_core.shutdown()
-    tokens, places = (
-        [*prompt, *result.outputs[0].token_ids],
-        (result.prompt_logprobs or [])[1:] + result.outputs[0].logprobs,
-    )
-    logprobs = [{token: each.logprob for token, each in place.items()} for place in places]
-    found = random_models.differences(model, tokens, logprobs)
+    found = [each for result in results for each in _differences_of(result, model)]
     for key, parameter in model.named_parameters():
         if ".experts." in key or "output_linear" in key:
             parameter.data.zero_()
-    return found.tolist(), random_models.differences(model, tokens, logprobs).tolist()
+    return found, [each for result in results for each in _differences_of(result, model)]
+
+
+def _differences_of(result, model):
+    reply = result.outputs[0]
+    places = (result.prompt_logprobs or [])[1:] + reply.logprobs
+    logprobs = [{token: each.logprob for token, each in place.items()} for place in places]
+    return random_models.differences(model, [*result.prompt_token_ids, *reply.token_ids], logprobs).tolist()
