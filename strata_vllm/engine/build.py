@@ -7,7 +7,7 @@ from vllm.config.compilation import CompilationConfig, decode_cudagraph_capture_
 
 from strata_kernels.drafts.accept import accept_drafts
 from strata_kernels.quants import ggml
-from strata_patches import delta_net_tiles, dropped_drafts, routing_forms, seeded_drafts
+from strata_patches import delta_net_tiles, dropped_drafts, mamba_tiles, routing_forms, seeded_drafts
 from strata_placement import estimates
 from strata_placement.cost.calibration import DISK_BOUND_SHARE
 from strata_placement.ledger import DECODE_TOKENS
@@ -97,6 +97,7 @@ def build(
         dropped_drafts.apply()
     if stock.is_cuda:
         delta_net_tiles.apply()
+        mamba_tiles.apply()
         if config.cache_config.cache_dtype != "auto":
             from strata_patches import wide_heads
 
