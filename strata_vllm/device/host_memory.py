@@ -14,6 +14,7 @@ from vllm.logger import init_logger
 
 from strata_placement.sizes import MIB, format_size
 from strata_vllm.device.driver import Driver, PinningRefused
+from strata_vllm.device.huge_pages import take_huge_pages
 from strata_vllm.errors import StrataError
 
 logger = init_logger(f"vllm.{__name__}")
@@ -67,10 +68,10 @@ class HostMemory:
     def allocate(self, num_bytes: int) -> HostBytes:
         while self._margin and not self._spares_margin:
             with suppress(PinningRefused):
-                return self._hold(_new_memory(num_bytes), 0, read_only=False)
+                return self._hold(self._new_memory(num_bytes), 0, read_only=False)
             self._margin.pop()
         try:
-            return self._hold(_new_memory(num_bytes), 0, read_only=False)
+            return self._hold(self._new_memory(num_bytes), 0, read_only=False)
         except PinningRefused as error:
             self.was_refused = True
             raise RamRefused(
@@ -118,12 +119,20 @@ class HostMemory:
         size = -(-most // (_NUM_PIECES * mmap.PAGESIZE)) * mmap.PAGESIZE
         with suppress(PinningRefused):
             while self._driver and len(pieces) * size < most:
-                memory = _new_memory(size)
+                memory = self._new_memory(size)
                 address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
                 self._driver.pin(address, size, False)
                 weakref.finalize(memory, self._driver.unpin, address).atexit = False
                 pieces.append(memory)
         return pieces
+
+    def _new_memory(self, num_bytes: int) -> mmap.mmap:
+        memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_DONTFORK)
+        memory.madvise(mmap.MADV_HUGEPAGE)  # pins several times faster
+        if self._driver and self._driver.device.type == "cuda":  # which would touch every page anyway
+            take_huge_pages(memory)
+        return memory
 
     def _hold(self, memory: mmap.mmap, skip: int, read_only: bool) -> HostBytes:
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors, and says so
@@ -140,10 +149,3 @@ class HostMemory:
         self.pinned_file_bytes -= file_bytes
         if self._driver:
             self._driver.unpin(address)
-
-
-def _new_memory(num_bytes: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)  # pins several times faster
-    memory.madvise(mmap.MADV_DONTFORK)
-    return memory
