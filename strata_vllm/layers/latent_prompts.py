@@ -1,9 +1,13 @@
-"""Prompts of latent attention, in Triton. vLLM's FlashAttention needs a driver for CUDA 13.2 on RTX 50 cards."""
+"""Prompts of latent attention, in Triton.
+
+vLLM's FlashAttention is quicker, but has code only for RTX 30 and 40 cards. For RTX 50 it needs a driver for CUDA 13.2.
+"""
 
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
 
@@ -35,6 +39,6 @@ class LatentPrompts(MLAPrefillBackend):
 def prepare_latent_attention(config: VllmConfig) -> None:
     """Before the model is built. A back end that the user has chosen stands."""
     latent_workspace.apply(CONTEXT_BYTES)
-    if config.attention_config.mla_prefill_backend is None:
+    if config.attention_config.mla_prefill_backend is None and current_platform.has_device_capability(90):
         register_mla_prefill_backend(MLAPrefillBackendEnum.CUSTOM)(LatentPrompts)
         config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM

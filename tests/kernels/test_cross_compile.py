@@ -82,8 +82,10 @@ def test_attention_over_pools_and_latents_compiles_and_fits(capability):
     kernels = compile_for(capability, ["ATTENTION"])
 
     assert kernels and all(kernel["shared"] <= SHARED_KIB[capability] * 1024 for kernel in kernels)
+    assert len({kernel["hash"] for kernel in kernels if kernel["kernel"] == "_attend_expanded"}) == 2  # one a model
     with_sines = ("_rotate", "_pool")  # CUDA's reduces a large angle in local memory
-    assert not any(kernel["stack"] for kernel in kernels if kernel["kernel"] not in with_sines)
+    for kernel in kernels:  # smaller tiles for latents would not spill, but are slower
+        assert kernel["stack"] <= 160 * (kernel["kernel"] == "_attend_expanded") or kernel["kernel"] in with_sines
 
 
 def test_a_helpers_kernels_compile_and_fit_on_turing():
@@ -95,7 +97,7 @@ def test_a_helpers_kernels_compile_and_fit_on_turing():
     assert [kernel for kernel in kernels if kernel["shared"] > TURING_SHARED_KIB * 1024] == []
 
 
-WITHOUT_BFLOAT16 = ["qwen3", "qwen3.6", "glm-4.5"]
+WITHOUT_BFLOAT16 = ["qwen3", "qwen3.6", "glm-4.5", "granite4-mamba"]
 EVERY_SHAPE = [
     *WITHOUT_BFLOAT16,
     "gpt-oss",
@@ -110,7 +112,7 @@ EVERY_SHAPE = [
 @pytest.mark.parametrize(
     ("capability", "shapes"),
     [
-        (89, ["latent", "flash-next-index"]),
+        (89, ["latent", "flash-next-index", "granite4-mamba"]),
         pytest.param(75, WITHOUT_BFLOAT16, marks=pytest.mark.slow),
         *(pytest.param(each, EVERY_SHAPE, marks=pytest.mark.slow) for each in (86, 89, 120)),
     ],

@@ -22,6 +22,7 @@ def test_results_and_their_sums_are_torchs(key_width, value_width, num_queries, 
         for starts, width in ((query_starts, key_width), (key_starts, key_width), (key_starts, 64 + value_width))
     )
     values = both[..., 64:]  # as vLLM leaves them, behind a part of each key
+    queries = queries.transpose(0, 1).contiguous().transpose(0, 1)  # as transformers leaves them
     requests = Requests(*torch.tensor([query_starts, key_starts], device=device).int(), max(num_queries))
 
     out, log_totals = attend_expanded(queries, keys, values, requests, SCALE, is_causal=num_keys is None)

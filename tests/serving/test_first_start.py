@@ -76,7 +76,7 @@ def test_other_cards_get_the_tested_back_ends(cards, architecture, flags, capabi
 @pytest.mark.parametrize(
     ("cards", "name", "attention"),
     [
-        ("86:12", "DeepseekV3ForCausalLM", ["STRATA", "TRITON_MLA"]),
+        ("86:12", "DeepseekV3ForCausalLM", ["FLASH_ATTN", "TRITON_MLA"]),
         ("120:16", "Glm4MoeLiteForCausalLM", ["STRATA", "TRITON_MLA"]),
         ("120:16", "Gemma4ForConditionalGeneration", ["TRITON_ATTN"]),
         ("89:24", "Qwen3NextForCausalLM", ["GDN_ATTN", "TRITON_ATTN"]),

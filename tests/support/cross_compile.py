@@ -225,7 +225,9 @@ def launch_latent_prompts():
     starts = torch.empty(2, dtype=torch.int32)
     for widths in ((192, 128), (256, 256)):
         keys, values = (torch.empty(4, 20, width, dtype=torch.bfloat16) for width in widths)
-        attend_expanded(keys, keys, values, Requests(starts, starts, 4), 0.07, is_causal=True)
+        for length in (4, 5):  # transformers' classes hand over their queries by head
+            queries = keys.new_empty(20, length, widths[0]).transpose(0, 1)
+            attend_expanded(queries, keys, values, Requests(starts, starts, length), 0.07, is_causal=length == 4)
 
 
 def is_thread_by_thread(kernel):
@@ -251,7 +253,7 @@ def main():
         copied = sum(map(int, re.findall(r"shared_rows\[(\d+)\]", kernel.asm["ptx"])))
         shared = kernel.metadata.shared + copied
         memory = {"shared": shared, "copied": copied, "stack": stack_bytes(kernel)}
-        print(json.dumps({"type": label, "kernel": kernel.name, **memory}), flush=True)
+        print(json.dumps({"type": label, "kernel": kernel.name, "hash": kernel.hash, **memory}), flush=True)
 
     compile_instead_of_launching(capability, report)
     if capability < 80:  # only ever a helper, for a bfloat16 model

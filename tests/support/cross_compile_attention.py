@@ -6,6 +6,7 @@ vLLM asks NVML for the card, so this needs the environment of `stand_in_machine`
 
 import json
 import sys
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ SHAPES = {
     "latent": Heads(128, 1, 576),
     "flash-next": Heads(24, 2, 256),
     "flash-next-index": Heads(4, 1, 128),
+    "granite4-mamba": Heads(128, 1, 64),
 }
 
 
@@ -91,23 +93,42 @@ def launch_index(heads, dtype, kv_dtype):
     _prefill_logits(query.to(dtype), keys.to(dtype), ints[None], ints[:2], ints, scores, 300, 64, 0, 300)
 
 
-LAUNCHES = {"latent": launch_latent_attention, "flash-next": launch_sparse_attention, "flash-next-index": launch_index}
+def launch_mamba(heads, dtype, kv_dtype):
+    from vllm.model_executor.layers.mamba.ops.ssd_combined import mamba_chunk_scan_combined_varlen
+
+    x, shared = torch.empty(256, heads.queries, heads.size, dtype=dtype), torch.empty(256, heads.keys, 128, dtype=dtype)
+    starts, by_head = torch.tensor([0, 256], dtype=torch.int32), torch.empty(heads.queries)
+    for states in (None, x.new_empty(1, heads.queries, heads.size, 128)):
+        mamba_chunk_scan_combined_varlen(
+            x, x[..., 0].clone(), by_head, shared, shared, 256, starts, starts, starts[:1], starts[:1], x,
+            D=by_head, dt_bias=by_head, initial_states=states, dt_softplus=True,
+        )  # fmt: skip
+
+
+LAUNCHES = {
+    "latent": launch_latent_attention,
+    "flash-next": launch_sparse_attention,
+    "flash-next-index": launch_index,
+    "granite4-mamba": launch_mamba,
+}
 
 
 def main():
     capability, label = int(sys.argv[1]), {}
+    torch.accelerator.device_index = nullcontext
     compile_instead_of_launching(
         capability,
         lambda kernel: print(
             json.dumps({**label, "kernel": kernel.name, "shared": kernel.metadata.shared}), flush=True
         ),
     )
-    from strata_patches import wide_heads
+    from strata_patches import mamba_tiles, wide_heads
 
+    mamba_tiles.apply()
     wide_heads.apply()
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     for name in sys.argv[2:]:
-        has_fp8 = name == "flash-next" or (capability >= 89 and name != "flash-next-index")
+        has_fp8 = name == "flash-next" or (capability >= 89 and name not in ("flash-next-index", "granite4-mamba"))
         for kv_dtype in (dtype, torch.float8_e4m3fn)[: 1 + has_fp8]:
             label = {"shape": name, "kv": str(kv_dtype)}
             LAUNCHES.get(name, launch_attention)(SHAPES[name], dtype, kv_dtype)

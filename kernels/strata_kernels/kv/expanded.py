@@ -6,8 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-# Of one program, and at a time. More would not fit a gaming card's registers.
-QUERIES, KEYS = 64, 32
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    num_warps: int
+
+
+NARROW, WIDE = Tile(128, 64, 8), Tile(64, 32, 4)  # the quickest that fit a gaming card's shared memory
 
 
 class Requests(NamedTuple):
@@ -37,7 +43,7 @@ def _attend_expanded(
     key_starts: tl.tensor,
     num_tokens: tl.int32,
     is_causal: tl.int32,
-    STRIDES: tl.constexpr,
+    strides: tl.tuple,
     SCALE: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     FRONT: tl.constexpr,
@@ -48,7 +54,7 @@ def _attend_expanded(
     KEYS: tl.constexpr,
 ) -> None:
     """A key's width need be no power of two, so its FRONT and its BACK are multiplied apart."""
-    head, request = tl.program_id(1), tl.program_id(2)
+    head, request = tl.program_id(1).to(tl.int64), tl.program_id(2)
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES  # the last have the most keys, so they start first
     query_start, key_start = tl.load(query_starts + request), tl.load(key_starts + request)
     num_queries = tl.load(query_starts + request + 1) - query_start
@@ -56,7 +62,7 @@ def _attend_expanded(
     if first < num_queries:
         places = first + tl.arange(0, QUERIES)
         tokens, is_query = (query_start + places).to(tl.int64), places < num_queries
-        own = queries + tokens * STRIDES[0] + head * STRIDES[1]
+        own = queries + tokens * strides[0] + head * strides[1]
         front = _load(own, is_query, 0, FRONT, KEY_WIDTH)
         if BACK:
             back = _load(own, is_query, FRONT, BACK, KEY_WIDTH)
@@ -66,14 +72,14 @@ def _attend_expanded(
         for at in range(0, tl.minimum(tl.max(num_seen), num_keys), KEYS):
             numbers = at + tl.arange(0, KEYS)
             rows, is_key = (key_start + numbers).to(tl.int64), numbers < num_keys
-            key = keys + rows * STRIDES[2] + head * STRIDES[3]
+            key = keys + rows * strides[2] + head * strides[3]
             logits = tl.dot(front, tl.trans(_load(key, is_key, 0, FRONT, KEY_WIDTH)))
             if BACK:
                 logits = tl.dot(back, tl.trans(_load(key, is_key, FRONT, BACK, KEY_WIDTH)), logits)
             logits = tl.where(numbers[None, :] < num_seen[:, None], logits * SCALE, float("-inf"))
             new_top = tl.maximum(top, tl.max(logits, axis=1))
             kept, shares = tl.exp(top - new_top), tl.exp(logits - new_top[:, None])
-            value = _load(values + rows * STRIDES[4] + head * STRIDES[5], is_key, 0, VALUE_ROOM, VALUE_WIDTH)
+            value = _load(values + rows * strides[4] + head * strides[5], is_key, 0, VALUE_ROOM, VALUE_WIDTH)
             top, total = new_top, total * kept + tl.sum(shares, axis=1)
             mean = tl.dot(shares.to(value.dtype), value, mean * kept[:, None])
         total = tl.maximum(total, 1.0)  # changes it only if there are no keys
@@ -95,10 +101,11 @@ def attend_expanded(
     log_totals = queries.new_empty(num_heads, num_tokens, dtype=torch.float32)
     front = 1 << key_width.bit_length() - 1
     back = max(triton.next_power_of_2(key_width - front), 16) if key_width > front else 0
+    tile = NARROW if key_width <= 192 and value_width <= 128 else WIDE
     strides = tuple(stride for each in (queries, keys, values) for stride in each.stride()[:2])
-    _attend_expanded[triton.cdiv(requests.most_queries, QUERIES), num_heads, len(requests.query_starts) - 1](
+    _attend_expanded[triton.cdiv(requests.most_queries, tile.queries), num_heads, len(requests.query_starts) - 1](
         queries, keys, values, out, log_totals, requests.query_starts, requests.key_starts, num_tokens, int(is_causal),
-        strides, scale, key_width, front, back, value_width, triton.next_power_of_2(value_width), QUERIES, KEYS,
-        num_warps=4 if value_width <= 128 else 8, num_stages=2,
+        strides, scale, key_width, front, back, value_width, triton.next_power_of_2(value_width), tile.queries,
+        tile.keys, num_warps=tile.num_warps, num_stages=2,
     )  # fmt: skip
     return out, log_totals

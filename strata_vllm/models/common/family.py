@@ -41,7 +41,7 @@ class Family:
 
     def traits(self, config: Config) -> dict[str, Any]:
         """Fields of its ModelSpec that most models leave alone."""
-        return {"needs_bfloat16": True} if config.get("kv_lora_rank") else {}  # and more than 64 KiB for a tile
+        return {"needs_bfloat16": True} if config.get("kv_lora_rank") else {}  # FlashAttention needs such a card too
 
     def activation(self, config: Config, layer: int) -> Activation:
         """Of that layer's routed experts. A draft's is numbered as one more."""
