@@ -84,8 +84,9 @@ def test_attention_over_pools_and_latents_compiles_and_fits(capability):
     assert kernels and all(kernel["shared"] <= SHARED_KIB[capability] * 1024 for kernel in kernels)
     assert len({kernel["hash"] for kernel in kernels if kernel["kernel"] == "_attend_expanded"}) == 2  # one a model
     with_sines = ("_rotate", "_pool")  # CUDA's reduces a large angle in local memory
-    for kernel in kernels:  # smaller tiles for latents would not spill, but are slower
-        assert kernel["stack"] <= 160 * (kernel["kernel"] == "_attend_expanded") or kernel["kernel"] in with_sines
+    most_spilled = {"_attend_expanded": 160}  # smaller tiles would not spill, but are slower
+    for kernel in kernels:
+        assert kernel["kernel"] in with_sines or kernel["stack"] <= most_spilled.get(kernel["kernel"], 0), kernel
 
 
 def test_a_helpers_kernels_compile_and_fit_on_turing():

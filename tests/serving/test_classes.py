@@ -23,6 +23,12 @@ QUANTIZED_IN_16_BITS = {
 }
 
 
+def assert_near(name, differences, without_experts):
+    """Rounding changes a few tokens' routes, so most places are compared, and not all."""
+    print(f"{name}: median logprob difference {median(differences):.3f}, {median(without_experts):.3f} with no experts")
+    assert median(differences) < median(without_experts) / 8
+
+
 @pytest.mark.parametrize(
     ("name", "transposes"),
     [*((name, False) for name in TINY), pytest.param("Qwen3VLMoeForConditionalGeneration", True, id="as published")],
@@ -41,11 +47,9 @@ def test_logprobs_are_transformers_in_float32(name, transposes, device, tmp_path
     "name", [name if name in IN_16_BITS else pytest.param(name, marks=pytest.mark.gpu) for name in TINY]
 )
 def test_logprobs_are_near_transformers_in_bfloat16(name, tmp_path):
-    """Rounding changes a few tokens' routes, so most places are compared, and not all."""
     differences, without_experts = in_a_fork(compare, name, tmp_path, "bfloat16")
 
-    print(f"{name}: median logprob difference {median(differences):.3f}, {median(without_experts):.3f} with no experts")
-    assert median(differences) < median(without_experts) / 8
+    assert_near(name, differences, without_experts)
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -84,5 +88,4 @@ def test_fp8_experts_in_one_tensor_give_transformers_logprobs(name, form, stacks
 def test_quantized_logprobs_are_near_transformers_in_bfloat16(name, form, tmp_path):
     differences, without_experts, _ = in_a_fork(compare_quantized, name, tmp_path, form, "bfloat16")
 
-    print(f"{name}: median logprob difference {median(differences):.3f}, {median(without_experts):.3f} with no experts")
-    assert median(differences) < median(without_experts) / 8
+    assert_near(name, differences, without_experts)
