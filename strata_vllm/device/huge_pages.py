@@ -1,6 +1,6 @@
 """Huge pages for memory that is about to be pinned, for as long as they come quickly.
 
-Where RAM is nearly full, Linux moves other pages about for each huge one, and mostly in vain: 15 s for a GiB.
+Where RAM is nearly full, Linux moves other pages about for each huge one, and often in vain. That can take minutes.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import time
 from strata_placement.sizes import MIB
 
 HUGE_PAGE = 2 * MIB
-_SECONDS_A_PAGE = 0.002  # about what as many small ones take to fault in and to pin
+_SECONDS_A_PAGE = 0.002  # with free RAM, one is taken and pinned in 0.3 ms
 _GRACE_SECONDS = 0.05
 
 
